@@ -1,0 +1,3 @@
+from .errors import CheckError, InputError
+
+__all__ = ["CheckError", "InputError"]
