@@ -1,0 +1,68 @@
+"""From a PyTorch module to one self-contained ONNX file."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+
+from ..runtime.files import write_whole
+
+
+def export_onnx(
+    module: torch.nn.Module,
+    example_inputs: torch.Tensor | Sequence[torch.Tensor],
+    path: str | Path,
+    *,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    metadata: Mapping[str, Any] | None = None,
+) -> Path:
+    """Write `module` with the shapes of `example_inputs`. `metadata` is stored as JSON under the key "trimtab"."""
+    model = to_onnx(module, example_inputs, input_names=input_names, output_names=output_names, metadata=metadata)
+    write_whole(path, model.SerializeToString())
+    return Path(path)
+
+
+def to_onnx(
+    module: torch.nn.Module,
+    example_inputs: torch.Tensor | Sequence[torch.Tensor],
+    *,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    metadata: Mapping[str, Any] | None = None,
+) -> onnx.ModelProto:
+    """The model that `export_onnx` writes, in memory."""
+    arguments = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs)
+    was_training = module.training
+    try:
+        with _quiet():
+            program = torch.onnx.export(
+                module.eval(), arguments, input_names=input_names, output_names=output_names, verbose=False
+            )
+    finally:
+        module.train(was_training)
+    assert program is not None
+    model: onnx.ModelProto = program.model_proto
+    # The exporter's notes hold stack traces, with paths from the machine that ran it.
+    for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info):
+        part.ClearField("metadata_props")
+    if metadata is not None:
+        onnx.helper.set_model_props(model, {"trimtab": json.dumps(metadata)})
+    return model
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(earlier)
