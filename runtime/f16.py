@@ -109,7 +109,7 @@ class F16:
 
     def measure(self) -> NDArray[np.float64]:
         """Angle of attack and pitch rate as the sensors read them, with fresh noise on every call."""
-        return self.truth + self.noise * self._random.standard_normal(2)
+        return self._random.normal(self.truth, self.noise)
 
     def lift_and_moment(self, alpha: float, q: float, elevator: float) -> tuple[float, float]:
         """The coefficients CL and Cm."""
