@@ -1,0 +1,35 @@
+"""The `trimtab` command: arguments, progress and printing. Commands import what they need when they run."""
+
+import sys
+
+import typer
+
+from . import checks, compile, demo
+
+app = typer.Typer(
+    help="Neural controllers that keep learning on a microcontroller.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command("demo")(demo.demo)
+app.command("compile")(compile.compile_command)
+app.command("verify")(checks.verify)
+app.command("bench")(checks.bench)
+
+
+def main() -> None:
+    """Exit status: 0 fine, 1 a check or a tolerance failed, 2 bad input."""
+    try:
+        app()
+    except Exception as error:
+        from ..codegen import CheckError, InputError
+
+        if not isinstance(error, CheckError | InputError):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, CheckError) else 2)
+
+
+__all__ = ["main"]

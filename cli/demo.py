@@ -1,0 +1,27 @@
+"""trimtab demo"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .compile import TARGETS
+from .printing import print_report, print_row, progress_printer
+
+
+def demo(
+    name: Annotated[str, Argument(help="Which demo to run.")] = "f16",
+    output: Annotated[Path | None, Option("-o", "--output", metavar="DIR", help="[default: build/NAME]")] = None,
+    seed: Annotated[int, Option(min=0)] = 0,
+    target: Annotated[str, Option(help=TARGETS)] = "cortex-m4f",
+) -> None:
+    """Train, compile and fly an example, and write its report."""
+    from ..examples import run_demo
+
+    folder = output or Path("build", name)
+    report = run_demo(name, folder, seed=seed, target=target, progress=progress_printer())
+    print_report(report)
+    print("metrics")
+    for key, value in report["metrics"].items():
+        print_row(key, f"{value:.4g}" if isinstance(value, float) else f"{value:,}")
+    print(f"Wrote {folder / 'report.html'}")

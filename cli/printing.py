@@ -1,0 +1,48 @@
+"""Progress, and the figures of a build."""
+
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def progress_printer() -> Callable[[str], None]:
+    start = time.monotonic()
+    return lambda stage: print(f"[{time.monotonic() - start:5.1f} s] {stage}", file=sys.stderr, flush=True)
+
+
+def print_row(label: str, text: str) -> None:
+    print(f"  {label:<13} {text}")
+
+
+def print_costs(costs: Mapping[str, Any]) -> None:
+    counts = ", ".join(f"{entry} {count:,}" for entry, count in (costs["cycles"] or costs["instructions"]).items())
+    if costs["cycles"]:
+        print_row("cycles", f"{counts} (worst seen; modelled: {costs['timing_model']}; {costs['compiler']})")
+    elif counts:
+        print_row("instructions", f"{counts} (worst seen; this core has no model of cycles; {costs['compiler']})")
+    else:
+        print_row("cycles", "none for a generic target")
+    tables = f"{costs['constants']:,} bytes of weights and tables"
+    print_row("flash", f"{costs['flash']:,} bytes, with {tables}" if costs["flash"] else f"{tables}, and the code")
+    print_row("RAM", f"{costs['ram']:,} bytes")
+    print_row("stack", "depends on your compiler" if costs["stack"] is None else f"{costs['stack']:,} bytes")
+
+
+def print_report(report: Mapping[str, Any]) -> None:
+    from ..pipeline.precision import percent
+
+    measured, learning = report["measured"], report["learning"]
+    print(f"{report['name']}: {report['precision']} for {report['target']}")
+    allowed = f"tolerance {percent(report['tolerance'])}"
+    print_row("error", f"{percent(measured['error'])} of span on '{measured['worst_output']}' ({allowed})")
+    if measured["worst_layer"]:
+        print_row("worst layer", f"'{measured['worst_layer']}'")
+    if measured["saturated_samples"]:
+        print_row("saturated", f"{measured['saturated_samples']:,} of {measured['samples']:,} test calls")
+    print_row("import", f"agrees with {measured['import']['against']}")
+    if learning:
+        print_row(
+            "learning", f"{learning['form']}, on {learning['weights']:,} weights of {', '.join(learning['layers'])}"
+        )
+    print_costs(report["costs"])

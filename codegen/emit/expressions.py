@@ -1,0 +1,140 @@
+"""Prints one element's worth of a lowered expression."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from ..graph import Array, schedule
+from ..lowered.scalar import SCALARS, uniform
+from ..lowered.statements import Buffer, Expr, Function, Ref
+from .loops import Nest, linear_text
+from .text import number
+from .unit import Unit
+
+LONGEST_EXPRESSION = 72  # characters, before a part gets a line of its own
+
+
+class Scope:
+    """Spells the memory of one function, and notes which of its parameters the text uses."""
+
+    def __init__(self, unit: Unit, function: Function) -> None:
+        self.unit, self.function = unit, function
+        self.used: set[str] = set()
+
+    def array(self, buffer: Buffer, writing: bool = False) -> tuple[str, int]:
+        """The C array that holds a buffer, and where in it the buffer starts."""
+        if buffer.kind == "constant":
+            return self.unit.constant(buffer), 0
+        if buffer.kind in ("argument", "result"):
+            self.used.add(buffer.name)
+            return buffer.name, 0
+        self.used.add("state")
+        if buffer.kind == "scratch":
+            return f"state->{self.function.name}_{buffer.dtype}", self.function.places[buffer.name]
+        bank = f"[state->bank[0]{' ^ 1' * writing}]" * (buffer.kind == "banked")
+        return f"state->{buffer.name}{bank}", 0
+
+    def pointer(self, ref: Ref) -> str:
+        array, start = self.array(ref.buffer)
+        self.used.update(counter for counter, stride in ref.strides if stride)
+        return f"&{array}[{linear_text(start + int(ref.positions[0]), ref.strides)}]"
+
+
+def _power_of_two_limits(expr: Expr) -> tuple[str, int] | None:
+    """The Arm instruction and width that saturate to this expression's limits, if one does."""
+    low, high = (uniform(limit) for limit in expr.operands[1:])
+    if expr.real or low is None or high is None or high <= 0 or int(high) & int(high + 1):
+        return None
+    bits = int(high).bit_length()
+    return ("SSAT", bits + 1) if low == -high - 1 else ("USAT", bits) if low == 0 else None
+
+
+class ElementPrinter:
+    """`lines` compute `text`, the value of element (i, j)."""
+
+    def __init__(self, scope: Scope, label: str, nest: Nest, root: Expr) -> None:
+        self.scope, self.unit, self.label, self.nest = scope, scope.unit, label, nest
+        self.lines: list[str] = []
+        parts = schedule([root])
+        saturations = [expr for expr in parts if expr.op == "saturate"]
+        # One Q flag serves a whole statement, so nothing that may rightly clamp can share it.
+        self.watches_flag = (
+            self.unit.target.has_dsp
+            and bool(saturations)
+            and all(map(_power_of_two_limits, saturations))
+            and not any(expr.op in ("clamp", "minimum") for expr in parts)
+        )
+        self._uses = Counter(operand for expr in parts for operand in expr.operands)
+        self._texts: dict[Expr, str] = {}
+        self.text = self._print(root)
+
+    def element(self, ref: Ref, writing: bool = False) -> str:
+        array, start = self.scope.array(ref.buffer, writing)
+        self.scope.used.update(counter for counter, stride in ref.strides if stride)
+        return f"{array}[{self.nest.position(ref.positions + start, ref.strides, self._table)}]"
+
+    def _table(self, values: Array) -> str:
+        return self.unit.table(self.label, values)
+
+    def _print(self, expr: Expr) -> str:
+        if expr not in self._texts:
+            text = self._leaf(expr) if expr.op not in SCALARS else self._instruction(expr) or self._operation(expr)
+            effect = expr.op in SCALARS and SCALARS[expr.op].raises
+            shared = self._uses[expr] > 1 and expr.op != "literal"
+            if (effect or shared or len(text) > LONGEST_EXPRESSION) and not text.isidentifier():
+                name = f"v{len(self.lines)}"
+                self.lines.append(f"const {'float' if expr.real else 'int32_t'} {name} = {text};")
+                text = name
+            self._texts[expr] = text
+        return self._texts[expr]
+
+    def _leaf(self, expr: Expr) -> str:
+        if expr.op == "accumulator":
+            return "sum"
+        if expr.op == "lookup":
+            return f"{self.unit.constant(expr.data)}[{self._print(expr.operands[0])}]"
+        if expr.op == "load":
+            return f"{'(int32_t)' * (expr.data.buffer.dtype == 'int16')}{self.element(expr.data)}"
+        if len(expr.data) > 1:
+            return f"{'(int32_t)' * (not expr.real)}{self.nest.constant(expr.data, self._table)}"
+        if expr.real and np.isnan(expr.data[0]):
+            self.unit.helpers.add("from_bits")
+            return f"{self.unit.prefix}_from_bits(0x7FC00000)"
+        return number(expr.data[0], expr.real)
+
+    def _operation(self, expr: Expr) -> str:
+        scalar, suffix = SCALARS[expr.op], "f" * expr.real
+        called = re.match(r"\{p\}_(\w+)(\{f\})?", scalar.c)
+        if called:
+            self.unit.helpers.add(called[1] + suffix * bool(called[2]))
+        if scalar.raises:
+            self.scope.used.add("status")
+        texts = [self._print(operand) if called else self._enclosed(operand) for operand in expr.operands]
+        if expr.op == "add" and texts[1][:2] == "(-" and expr.operands[1].op == "literal":
+            return f"{texts[0]} - {texts[1][2:-1]}"
+        return scalar.c.format(*texts, p=self.unit.prefix, f=suffix, status="status")
+
+    def _enclosed(self, expr: Expr) -> str:
+        text = self._print(expr)
+        infix = expr.op in SCALARS and not SCALARS[expr.op].c.startswith(("{p}", "(int32_t)", "(float)"))
+        return f"({text})" if (infix and not text.isidentifier()) or text[0] == "-" else text
+
+    def _instruction(self, expr: Expr) -> str | None:
+        wanted = self.watches_flag if expr.op == "saturate" else expr.op == "clamp" and self.unit.target.has_dsp
+        if not wanted or not (form := _power_of_two_limits(expr)):
+            return None
+        value, shift = expr.operands[0], 0
+        if value.op == "shift_right" and self._uses[value] == 1 and (amount := uniform(value.operands[1])):
+            value, shift = value.operands[0], int(amount)
+        operand = self._print(value)
+        name = f"v{len(self.lines)}"
+        arguments = f"{name}, {operand}, {form[1]}, {'asr' if shift else 'lsl'}, {shift}"
+        if expr.op == "saturate":
+            self.scope.used.add("status")
+        self.unit.helpers.add("saturate" if expr.op == "saturate" else "clamp")
+        macro = self.unit.macro(f"{'QUIET_' * (expr.op == 'clamp')}{form[0]}")
+        self.lines += [f"int32_t {name};", f"{macro}({arguments});"]
+        return name

@@ -1,0 +1,217 @@
+"""Prints lowered functions as C: one static function for each layer, called in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+
+from ...firmware_templates import render
+from ..graph import schedule
+from ..lowered.statements import Assign, Buffer, Dense, Function, KalmanUpdate, Publish, Repeat, Require, Statement
+from .expressions import ElementPrinter, Scope
+from .loops import Nest
+from .text import C_TYPES, comment, indented, number
+from .unit import Unit
+
+UNROLLED_OPERATIONS = 48  # in one turn of a loop over elements
+
+
+def declaration(prefix: str, function: Function, buffer: Buffer) -> str:
+    if buffer.name == "values":
+        kind = "float"
+    elif buffer.name == "codes":
+        kind = f"{prefix}_{'input' if function.name.startswith('encode') and function.name != 'encode_target' else 'output'}"
+    else:
+        kind = f"{prefix}_{'input' if buffer.name == 'in' else 'output'}"
+    return f"{'const ' * (buffer.kind == 'argument')}{kind} *{buffer.name}"
+
+
+def signature(prefix: str, function: Function) -> str:
+    parameters = [f"{prefix}_state *state"] * function.has_state
+    parameters += [declaration(prefix, function, buffer) for buffer in function.parameters]
+    return f"{f'{prefix}_status' if function.has_status else 'void'} {prefix}_{function.name}({', '.join(parameters)})"
+
+
+def _braced(head: str, body: list[str]) -> list[str]:
+    return [f"{head} {{".lstrip(), *indented(body), "}"]
+
+
+def _defined(head: str, body: list[str], about: str = "") -> str:
+    return "\n".join([f"/* {about} */"] * bool(about) + [head, "{", *indented(body), "}"])
+
+
+class FunctionPrinter:
+    def __init__(self, unit: Unit, function: Function) -> None:
+        self.unit, self.function, self.prefix = unit, function, unit.prefix
+        self.scope = Scope(unit, function)
+
+    def define(self) -> None:
+        function, body = self.function, []
+        public = function.name in self.unit.lowered.functions
+        if function.name == "init":
+            clear = _braced("for (size_t i = 0; i < sizeof *state; i++)", ["bytes[i] = 0;"])
+            body += ["unsigned char *bytes = (unsigned char *)state;", *clear]
+            self.scope.used.add("state")
+        for (label, inline), group in groupby(function.body, lambda s: (s.label, isinstance(s, Require | Publish))):
+            statements = list(group)
+            body += self._block(statements) if inline or label == function.name else [self._layer(label, statements)]
+        names = ["state"] * function.has_state + [buffer.name for buffer in function.parameters]
+        body = [f"(void){name};" for name in names if name not in self.scope.used] + body
+        if "status" in self.scope.used:
+            body = [
+                f"{self.prefix}_status flags = {self.prefix.upper()}_OK;",
+                f"{self.prefix}_status *const status = &flags;",
+                *body,
+            ]
+        if function.has_status:
+            body.append(f"return {'flags' if 'status' in self.scope.used else f'{self.prefix.upper()}_OK'};")
+        self.unit.functions.append(_defined("static " * (not public) + signature(self.prefix, function), body))
+
+    def _helper(
+        self, name: str, qualifier: str, body: list[str], used: set[str], about: str = "", extra: Sequence[str] = ()
+    ) -> list[str]:
+        """Define a function of whatever the body uses, and give the arguments that pass those on."""
+        known = {"state": f"{self.prefix}_state *state"}
+        known |= {buffer.name: declaration(self.prefix, self.function, buffer) for buffer in self.function.parameters}
+        known |= {"status": f"{self.prefix}_status *status"}
+        known |= {counter: f"int {counter}" for counter in sorted(used - set(known))}
+        parameters = ", ".join([*(text for name, text in known.items() if name in used), *extra])
+        self.unit.functions.append(_defined(f"{qualifier} void {name}({parameters})", body, about))
+        return [name for name in known if name in used]
+
+    def _layer(self, label: str, statements: Sequence[Statement]) -> str:
+        outer, self.scope = self.scope, Scope(self.unit, self.function)
+        body, used = self._block(statements), self.scope.used
+        self.scope = outer
+        outer.used |= used
+        name = self.unit.name("layer", label)
+        return f"{name}({', '.join(self._helper(name, 'static', body, used, comment(label)))});"
+
+    def _block(self, statements: Sequence[Statement]) -> list[str]:
+        return [line for statement in statements for line in self._statement(statement)]
+
+    def _statement(self, statement: Statement) -> list[str]:
+        match statement:
+            case Assign():
+                return self._assign(statement)
+            case Dense():
+                return self._dense(statement)
+            case Repeat(_, counter, count, body):
+                lines = _braced(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", self._block(body))
+                self.scope.used.discard(counter)
+                return lines
+            case Require(_, source):
+                sample = f"{self.scope.array(source.buffer)[0]}[i]"
+                dtype = source.buffer.dtype
+                invalid = f"{sample} != {sample}" if dtype == "float32" else f"{sample} == {dtype.upper()}_MIN"
+                refuse = _braced(f"if ({invalid})", [f"return {self.prefix.upper()}_INVALID_INPUT;"])
+                return self._loop("i", source.size, 1, refuse)
+            case KalmanUpdate():
+                return self._kalman(statement)
+            case Publish(_, function):
+                self.scope.used.update(["state", "status"])
+                flip = "*(volatile int32_t *)state->bank ^= 1;"
+                return [f"*status |= {self.prefix}_{function.name}(state);", f"{self.unit.macro('BARRIER')}();", flip]
+
+    def _loop(self, counter: str, count: int, operations: int, body: list[str]) -> list[str]:
+        turns = min(count, UNROLLED_OPERATIONS // max(operations, 1))
+        turns = max(n for n in range(1, max(turns, 1) + 1) if count % n == 0 and (n == count or n <= 4))
+        often = self.function.name in self.unit.lowered.calls and not self.unit.lowered.compact
+        hint = [f"{self.unit.macro('UNROLL')}({turns})"] if turns > 1 and often else []
+        return hint + _braced(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", body)
+
+    def _watched(self, printer: ElementPrinter, lines: list[str]) -> list[str]:
+        if not printer.watches_flag:
+            return lines
+        return [f"{self.unit.macro('WATCH')}();", *lines, f"{self.unit.macro('WATCHED')}(status);"]
+
+    def _assign(self, assign: Assign) -> list[str]:
+        target, value, parts = assign.target, assign.value, schedule([assign.value])
+        if assign.reduce:
+            nest = Nest(target.size, value.size // target.size)
+            target = target.at(np.repeat(np.arange(nest.rows), nest.width))
+        else:
+            positions = [target.positions, *(expr.data.positions for expr in parts if expr.op == "load")]
+            nest = Nest.fitting(value.size, positions, [e.data for e in parts if e.op == "literal" and len(e.data) > 1])
+        printer = ElementPrinter(self.scope, assign.label, nest, value)
+        operations = 2 + sum(expr.op != "literal" for expr in parts)
+        destination = printer.element(target, writing=True)
+        if assign.reduce:
+            kind, start, combined = self._reduction(assign, printer.text)
+            turn = self._loop("j", nest.width, operations, [*printer.lines, f"total = {combined};"])
+            lines = [f"{kind} total = {start};", *turn, f"{destination} = total;"]
+        else:
+            lines = [*printer.lines, _stored(destination, printer.text, target.buffer)]
+            lines = self._loop("j", nest.width, operations, lines) if nest.width > 1 else lines
+        if nest.rows > 1:
+            lines = self._loop("i", nest.rows, operations * nest.width, lines)
+        elif len(lines) > 1:
+            lines = _braced("", lines)
+        return self._watched(printer, lines)
+
+    def _reduction(self, assign: Assign, text: str) -> tuple[str, str, str]:
+        """The total's type, a start that changes no bit of the first term, and one step."""
+        real = assign.value.real
+        if assign.reduce == "add":
+            return "float" if real else "int32_t", "-0.0f" if real else "0", f"total + ({text})"
+        self.unit.helpers.add(helper := f"max{'f' * real}")
+        return (
+            "float" if real else "int32_t",
+            "-FLT_MAX" if real else "INT32_MIN",
+            f"{self.prefix}_{helper}(total, {text})",
+        )
+
+    def _dense(self, dense: Dense) -> list[str]:
+        product, plan, size = dense.product, dense.product.plan, dense.target.size
+        inner = Scope(self.unit, self.function)
+        printer = ElementPrinter(inner, dense.label, Nest(size, 1), dense.value)
+        body = [*printer.lines, _stored(printer.element(dense.target, writing=True), printer.text, dense.target.buffer)]
+        finish, total = self.unit.name("finish", dense.label), C_TYPES[product.bias.dtype]
+        extra = ["int i"] * (size > 1) + [f"{total} sum"]
+        arguments = self._helper(finish, self.unit.macro("INLINE"), body, inner.used, extra=extra)
+        self.scope.used |= inner.used
+        self.unit.kernels.update((plan.kernel_name, plan.stored_rows(rows)) for _, rows in plan.blocks(size))
+        if plan.kernel.dtype == "int32":
+            self.unit.helpers.add("multiply_high")
+        text = render(
+            "dense.c.j2",
+            P=self.prefix.upper(),
+            plan=plan,
+            kernel=plan.kernel,
+            inputs=product.source.size,
+            outputs=size,
+            type=C_TYPES[product.weights.dtype],
+            total=total,
+            source=self.scope.pointer(product.source),
+            weights=self.scope.array(product.weights)[0],
+            bias=self.scope.array(product.bias)[0],
+            finish=f"{finish}({''.join(f'{argument}, ' for argument in arguments)}",
+        )
+        self.unit.helpers.add("UNROLL")
+        return self._watched(printer, text.splitlines())
+
+    def _kalman(self, update: KalmanUpdate) -> list[str]:
+        refs = update.factors, update.jacobian, update.innovations, update.correction, update.workspace
+        name, settings = self.unit.name("kalman", "update"), update.settings
+        self.unit.helpers.add("UNROLL")
+        self.unit.functions.append(
+            render(
+                "kalman.c.j2",
+                P=self.prefix.upper(),
+                name=name,
+                settings=settings,
+                outputs=update.innovations.size,
+                blocks=self.unit.table("blocks", np.array(settings.blocks)),
+                kept_share=number(settings.kept_share, real=True),
+                drift=number(settings.drift, real=True),
+            ).rstrip()
+        )
+        return [f"{name}({', '.join(map(self.scope.pointer, refs))});"]
+
+
+def _stored(destination: str, text: str, buffer: Buffer) -> str:
+    if buffer.dtype != "int16":
+        return f"{destination} = {text};"
+    return f"{destination} = (int16_t){text if text.isidentifier() else f'({text})'};"

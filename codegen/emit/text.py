@@ -1,0 +1,71 @@
+"""Users' names and numbers as C text. Nothing a name holds can end a comment or clash with another name."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+
+import numpy as np
+
+from ..errors import InputError
+from ..graph import Array
+
+C_TYPES = {"int16": "int16_t", "int32": "int32_t", "uint16": "uint16_t", "float32": "float"}
+
+
+def identifier(text: str) -> str:
+    return "_".join(re.findall(r"[A-Za-z0-9]+", text))[:40].strip("_")
+
+
+def prefix_from(text: str) -> str:
+    """A usable prefix from any text, such as a file's name."""
+    name = identifier(text).lower()
+    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
+
+
+def checked_prefix(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise InputError(
+            f"the name {name!r} cannot prefix C identifiers. Use a letter, then up to 63 letters, digits and "
+            f"underscores, such as '{prefix_from(name)}'."
+        )
+    # A header of one of these names would hide the C library's own.
+    return f"{name}_model" if name.lower() in ("stdint", "stddef", "float", "limits", "features") else name
+
+
+def comment(text: str) -> str:
+    """Printable ASCII with no comment mark, trigraph or line splice."""
+    plain = "".join(c if " " <= c <= "~" and c != "\\" else f"<U+{ord(c):04X}>" for c in text[:200])
+    return re.sub(r"(?<=[*/?])(?=[*/?])", " ", plain)
+
+
+class Namer:
+    """Hands out identifiers that are each used once."""
+
+    def __init__(self, *taken: str) -> None:
+        self._taken = set(taken)
+
+    def __call__(self, wanted: str) -> str:
+        name, copies = wanted, 1
+        while name in self._taken:
+            copies += 1
+            name = f"{wanted}_{copies}"
+        self._taken.add(name)
+        return name
+
+
+def number(value: float | np.number, real: bool) -> str:
+    if real:
+        return f"{np.float32(value)!s}f"
+    return "INT32_MIN" if value == -(2**31) else str(int(value))
+
+
+def initializer(values: Array) -> list[str]:
+    real = values.dtype == np.float32
+    items = [number(value, real) for value in values.tolist()]
+    per_line = max(1, 112 // (2 + max(map(len, items))))
+    return [", ".join(items[k : k + per_line]) + "," for k in range(0, len(items), per_line)]
+
+
+def indented(lines: list[str]) -> list[str]:
+    return [textwrap.indent(line, "    ") for line in lines]

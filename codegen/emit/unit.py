@@ -1,0 +1,56 @@
+"""What one C file is made of, collected while its functions are printed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..graph import Array
+from ..lowered.statements import Buffer, Lowered
+from ..targets import TARGETS
+from .text import C_TYPES, Namer, identifier, initializer
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    type: str
+    size: int
+    lines: list[str]
+    word_aligned: bool
+
+
+class Unit:
+    def __init__(self, lowered: Lowered, prefix: str) -> None:
+        self.lowered, self.prefix, self.target = lowered, prefix, TARGETS[lowered.target]
+        self.functions: list[str] = []
+        self.helpers: set[str] = set()
+        self.kernels: set[tuple[str, int]] = set()
+        self.tables: dict[tuple[str, bytes], Table] = {}
+        self._namer = Namer()
+
+    def name(self, kind: str, label: str) -> str:
+        """The kind keeps these apart from the interface's names and the helpers'."""
+        return self._namer(f"{self.prefix}_{kind}_{identifier(label) or 'unnamed'}")
+
+    def macro(self, name: str) -> str:
+        self.helpers.add(name)
+        return f"{self.prefix.upper()}_{name}"
+
+    def constant(self, buffer: Buffer) -> str:
+        assert buffer.data is not None
+        return self._table(buffer.name, buffer.data)
+
+    def table(self, label: str, values: Array) -> str:
+        """Constants of an expression, in the narrowest type that holds them."""
+        if values.dtype != np.float32:
+            values = values.astype(np.int16 if values.min() >= -32768 and values.max() < 32768 else np.int32)
+        return self._table(label, values)
+
+    def _table(self, label: str, values: Array) -> str:
+        key = values.dtype.name, values.tobytes()
+        if key not in self.tables:
+            name = self.name("table", label)
+            self.tables[key] = Table(name, C_TYPES[key[0]], len(values), initializer(values), key[0] == "int16")
+        return self.tables[key].name

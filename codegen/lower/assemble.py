@@ -1,0 +1,164 @@
+"""Lowers each entry of a Program, and adds the functions that the C interface has around them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+
+import numpy as np
+
+from ..graph import Interval, Node
+from ..layers import INPUTS, OUTPUTS
+from ..lowered.scalar import apply, literal
+from ..lowered.statements import Buffer, Call, Expr, Function, Lowered, Port, Publish, Ref, Require
+from ..operations import spans
+from ..programs import Entry, Signal
+from ..targets import Target
+from . import ports
+from .context import Analysis, Context
+from .fixed import NARROW, WIDE, FixedLowering
+from .floating import FloatLowering
+from .formats import Coded, Format, Want
+from .walk import Lowering
+from .writer import Writer
+
+MOST_RUNS = 8  # an initial value made of so few constant runs is written by loops, and needs no table
+
+
+def lower(analysis: Analysis, target: Target, wide: Set[str] | None, favour_size: bool = False) -> Lowered:
+    """`wide` names the layers that get 32 bits, the rest getting 16; None lowers to float32."""
+    assembler = _Assembler(Context(analysis, target, wide, favour_size))
+    functions = assembler.assemble()
+    return Lowered(target.name, assembler.calls, functions, analysis.program.sample_time, favour_size)
+
+
+class _Assembler:
+    def __init__(self, context: Context) -> None:
+        self.context, self.program = context, context.analysis.program
+        self.limits = context.analysis.calibration.range_of
+        self.calls: dict[str, Call] = {}
+        self.functions: dict[str, Function] = {}
+        self._refresh: Function | None = None
+        for number, state in enumerate(self.program.states):
+            held = self._state_format(state)
+            context.states[state] = Buffer(f"{state.data.role}_{number}", held.dtype, state.size, "state").whole, held
+
+    def assemble(self) -> dict[str, Function]:
+        # Step comes first: it settles the outputs' format, and the layout of learned weights.
+        for name in sorted(self.program.entries, key=lambda name: name != "step"):
+            self._entry(name, self.program.entries[name])
+        return {"init": self._init(), **self.functions}
+
+    def _state_format(self, state: Node) -> Format:
+        declared = state.data.range is not None
+        if state.data.role != "state":
+            return Format.real(state.size, state.data.range, declared)
+        updates = [entry.updates[state] for entry in self.program.entries.values() if state in entry.updates]
+        dtypes = {self.context.dtype(self.context.analysis.layers.of(node)) for node in updates or [state]}
+        if "float32" in dtypes:
+            return Format.real(state.size, self.limits(state), declared)
+        whole = state in self.context.analysis.whole
+        return Format.integer(self.limits(state), WIDE if "int32" in dtypes else NARROW, whole, declared)
+
+    def _lowering(self, writer: Writer, roots: Sequence[Node], learning: bool) -> Lowering:
+        lowering = (FloatLowering if learning or self.context.wide is None else FixedLowering)(
+            self.context, writer, roots
+        )
+        for state, (ref, held) in self.context.states.items():
+            lowering.admit(state, held.load(ref))
+        return lowering
+
+    def _entry(self, name: str, entry: Entry) -> None:
+        writer, suffix = Writer(name), "" if name == "step" else f"_{name}"
+        lowering = self._lowering(writer, entry.roots, learning=entry.target is not None)
+        if name != "step" and entry.inputs == self.program.step.inputs:
+            inputs, encoders = self.calls["step"].inputs, ["encode"]
+        else:
+            values = Entry(entry.inputs).box
+            held = ports.input_format(values, self.context.dtype(INPUTS))
+            inputs, encoders = ports.port([node.data for node in entry.inputs], held, values), [f"encode{suffix}"]
+        edges = [inputs]
+        parameters = [self._argument(lowering, "in", entry.inputs, inputs)]
+        if entry.target:
+            assert self.calls["step"].outputs
+            edges.append(self.calls["step"].outputs)
+            encoders.append("encode_target")
+            parameters.append(self._argument(lowering, "target", [entry.target], edges[1]))
+        lowering.prepare()
+
+        outputs, writes = self._outputs(lowering, entry) if entry.outputs else (None, [])
+        parameters += [ref.buffer for _, ref, _ in writes[:1]]
+        for state, update in entry.updates.items():
+            ref, held = self.context.states[state]
+            writes.append((lowering.layer(update), ref, lowering.convert(update, held)))
+        writer.commit(writes)
+        if any(state.data.role == "weights" for state in entry.updates):
+            writer.body.append(self._publish())
+
+        decoder = f"decode{suffix}" if outputs else None
+        self.calls[name] = Call(name, inputs, outputs, tuple(encoders), decoder)
+        self.functions.update(
+            {encoder: ports.encoder(encoder, edge) for encoder, edge in zip(encoders, edges, strict=True)}
+        )
+        self.functions[name] = writer.finish(parameters)
+        if outputs and decoder:
+            self.functions[decoder] = ports.decoder(decoder, outputs)
+
+    def _argument(self, lowering: Lowering, name: str, nodes: Sequence[Node], edge: Port) -> Buffer:
+        buffer = Buffer(name, edge.dtype, len(edge.scale), "argument")
+        lowering.writer.body.append(Require(INPUTS, buffer.whole))
+        whole = ports.format_of(edge).load(buffer.whole)
+        for node, positions in zip(nodes, spans(nodes), strict=True):
+            lowering.admit(node, whole.at(positions), Interval(edge.low, edge.high).at(positions))
+        return buffer
+
+    def _outputs(self, lowering: Lowering, entry: Entry) -> tuple[Port, list[tuple[str, Ref, Expr]]]:
+        dtype, nodes = self.context.dtype(OUTPUTS), list(entry.outputs.values())
+        pieces = [self._output(lowering, signal, node, dtype) for signal, node in entry.outputs.items()]
+        out = Buffer("out", dtype, sum(node.size for node in nodes), "result").whole
+        held = Format(dtype, np.hstack([p.scale for p in pieces]), np.hstack([p.offset for p in pieces]), None)
+        values = Interval(*np.hstack([signal.range or self.limits(node) for signal, node in entry.outputs.items()]))
+        placed = zip(nodes, spans(nodes), pieces, strict=True)
+        writes = [(lowering.layer(node), out.at(positions), piece.code) for node, positions, piece in placed]
+        return ports.port(list(entry.outputs), held, values), writes
+
+    def _output(self, lowering: Lowering, signal: Signal, node: Node, dtype: str) -> Coded:
+        if dtype == "float32":
+            return Coded.plain(lowering.convert(node, Format.real(node.size, signal.range, declared=True)))
+        want = Want((WIDE if dtype == "int32" else NARROW).bits, centred=True)
+        if signal.range:
+            held = Format.integer(signal.range, want, declared=True)
+            return Coded(lowering.convert(node, held), held.scale, held.offset)
+        code, scale, offset = lowering.value(node, want)
+        # Resolutions are positive, and no output is ever the code for "no valid sample".
+        code = apply("multiply", apply("maximum", code, -np.iinfo(dtype).max), np.where(scale < 0, -1, 1))
+        return Coded(code, np.abs(scale), offset)
+
+    def _publish(self) -> Publish:
+        if self._refresh is None:
+            writer = Writer("refresh")
+            packings = [packing for layer in self.context.packings.values() for packing in layer]
+            lowering = self._lowering(writer, [packing.value for packing in packings], learning=True)
+            lowering.prepare()
+            for ref, value, flips in packings:
+                held = Format.real(ref.size)
+                if ref.buffer.dtype != "float32":
+                    top = np.full(ref.size, np.iinfo(ref.buffer.dtype).max - 1)
+                    held = held._replace(dtype=ref.buffer.dtype, limits=Interval(-top, top))
+                code = lowering.convert(value, held)
+                writer.store("weights", ref, apply("flip16", code, flips) if np.any(flips) else code)
+            self._refresh = writer.finish([])
+        return Publish("publish", self._refresh)
+
+    def _init(self) -> Function:
+        """The C zeroes the whole state first."""
+        writer = Writer("init")
+        for state, (ref, held) in self.context.states.items():
+            real = held.dtype == "float32"
+            codes = state.data.initial if real else np.rint((state.data.initial - held.offset) / held.scale)
+            runs = np.split(np.arange(state.size), np.flatnonzero(np.diff(codes)) + 1)
+            for run in runs if len(runs) <= MOST_RUNS else [np.arange(state.size)]:
+                if codes[run].any():
+                    writer.store("init", ref.at(run), literal(codes[run], len(run), real))
+        if self.context.packings:
+            writer.body.append(self._publish())
+        return writer.finish([])

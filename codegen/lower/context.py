@@ -1,0 +1,111 @@
+"""What the lowering of all of a program's entries shares."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import operations as op
+from ..calibrate import Calibration, repeats
+from ..curves import CURVE
+from ..graph import Array, Node, users_of
+from ..layers import Layers, whole_numbers
+from ..lowered.statements import Buffer, Plan, Product, Ref
+from ..programs import Program
+from ..targets import Target
+from .formats import Format
+from .planning import Shape, plan_layers
+from .rounding import WeightRounder
+
+
+@dataclass
+class Analysis:
+    """What is known of a program before any precision is chosen."""
+
+    program: Program
+    calibration: Calibration
+    _rounders: dict[Node, WeightRounder] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.layers = Layers(self.program)
+        self.whole = whole_numbers(self.program)
+
+    def rounder(self, layer: Node) -> WeightRounder:
+        x = layer.operands[0]
+        if x not in self._rounders:
+            self._rounders[x] = WeightRounder(self.calibration.samples.get(x), self.calibration.range_of(x))
+        return self._rounders[x]
+
+
+class Packing(NamedTuple):
+    """Part of a learned layer's working copy: `value` is computed from the master weights, and stored in `ref`."""
+
+    ref: Ref
+    value: Node
+    flips: Array | int = 0
+
+
+class Context:
+    def __init__(self, analysis: Analysis, target: Target, wide: Set[str] | None, favour_size: bool) -> None:
+        self.analysis, self.target, self.wide = analysis, target, wide
+        self.states: dict[Node, tuple[Ref, Format]] = {}
+        self.packings: dict[Node, list[Packing]] = {}
+        self._constants: dict[tuple[str, bytes], Buffer] = {}
+        self._plans = self._plan(favour_size)
+
+    def dtype(self, layer: str) -> str:
+        return "float32" if self.wide is None else "int32" if layer in self.wide else "int16"
+
+    def _plan(self, favour_size: bool) -> dict[tuple[Node, str], Plan]:
+        shapes = {}
+        for name, entry in self.analysis.program.entries.items():
+            users = users_of(entry.nodes)
+            for node in entry.nodes:
+                if node.operation in (op.DENSE, op.LEARNED_DENSE):
+                    learning = name not in self.analysis.program.signal_entries
+                    dtype = "float32" if learning else self.dtype(self.analysis.layers.of(node))
+                    tabled = any(user.operation is CURVE for user in users[node])
+                    finish = (48 if dtype == "int16" else 110) if tabled else 26
+                    shapes[node, dtype] = Shape(node.size, node.operands[0].size, dtype, repeats(node), finish)
+        return dict(zip(shapes, plan_layers(list(shapes.values()), self.target, favour_size), strict=True))
+
+    def constant(self, name: str, dtype: str, values: Array) -> Buffer:
+        """Equal tables are stored once."""
+        data = np.ravel(values).astype(dtype)
+        return self._constants.setdefault((dtype, data.tobytes()), Buffer(name, dtype, data.size, "constant", data))
+
+    def product(self, node: Node, source: Ref, weights: Array, bias: Array) -> Product:
+        """A dense layer whose weights lie in flash."""
+        dtype, name = source.buffer.dtype, self.analysis.layers.of(node)
+        plan = self._plans[node, dtype]
+        positions, length = plan.layout(*weights.shape)
+        packed = np.zeros(length, weights.dtype)
+        packed[positions] = weights ^ plan.flips(*weights.shape) if plan.kernel.paired else weights
+        stored_bias = self.constant(f"{name} bias", _accumulator(dtype), bias)
+        return Product(source, self.constant(f"{name} weights", dtype, packed), stored_bias, plan)
+
+    def learned_product(self, node: Node, source: Ref, weights: Node, bias: Node) -> Product:
+        """A dense layer whose weights lie in RAM, refreshed from the given values whenever learning moves them."""
+        dtype, number = source.buffer.dtype, [*self.packings, node].index(node)
+        plan, shape = self._plans[node, dtype], (node.size, source.size)
+        positions, length = plan.layout(*shape)
+        stored = Buffer(f"weights{number}", dtype, length, "banked")
+        stored_bias = Buffer(f"bias{number}", _accumulator(dtype), node.size, "banked")
+        self.packings[node] = [
+            Packing(Ref(stored, positions.ravel()), weights, plan.flips(*shape).ravel()),
+            Packing(stored_bias.whole, bias),
+        ]
+        return Product(source, stored, stored_bias, plan)
+
+
+def _accumulator(dtype: str) -> str:
+    return "float32" if dtype == "float32" else "int32"
+
+
+def split_weights(node: Node) -> tuple[Node, Node]:
+    """A learned layer's weights, row by row, and its biases."""
+    positions = np.arange(node.operands[1].size).reshape(node.size, -1)
+    return op.take(node.operands[1], positions[:, :-1]), op.take(node.operands[1], positions[:, -1])

@@ -1,0 +1,238 @@
+"""Lowers to integers. Each user asks for a value in the form that it needs, so scales fold into weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import operations as op
+from ..curves import CURVE
+from ..graph import Array, Interval, Node
+from ..layers import OUTPUTS
+from ..lowered.scalar import apply, confined, literal, load
+from ..lowered.statements import Expr
+from . import fixed_curves
+from .formats import NARROW_BITS, SMALLEST_SCALE, WIDE_BITS, Coded, Format, Want, grid
+from .sums import CAPACITY, FixedLayer, LearnedLayer, Scaled, Summand, accumulate
+from .walk import Lowering
+
+LAYERS = (op.DENSE, op.LEARNED_DENSE)
+CHOICES = (op.MAXIMUM, op.MINIMUM, op.WHERE)
+NARROW, WIDE = Want(NARROW_BITS), Want(WIDE_BITS, slack=1)
+
+
+class Linear(NamedTuple):
+    summands: list[Summand]
+    constant: Array
+
+
+class FixedLowering(Lowering):
+    def is_wide(self, node: Node) -> bool:
+        return self.context.dtype(self.layer(node)) == "int32"
+
+    def is_whole(self, node: Node) -> bool:
+        return node in self.context.analysis.whole
+
+    def admit(self, node: Node, coded: Coded, limits: Interval | None = None) -> None:
+        self.held[node] = coded
+
+    def format_for(self, node: Node, values: Interval, like: Node) -> Format:
+        return Format.integer(values, WIDE if self.is_wide(like) else NARROW, self.is_whole(node))
+
+    def want_of(self, node: Node) -> Want:
+        wants = list(self._wishes(node)) or [NARROW]
+        if any(want.bits > NARROW_BITS for want in wants):
+            return WIDE._replace(centred=all(want.centred for want in wants))
+        return (
+            wants[0]
+            if len(set(wants)) == 1
+            else Want(min(max(want.bits for want in wants), min(want.bits + want.slack for want in wants)))
+        )
+
+    def _wishes(self, node: Node) -> Iterator[Want]:
+        if self.root_uses[node]:
+            yield WIDE if self.is_wide(node) or self.context.dtype(OUTPUTS) == "int32" else NARROW
+        for user in self.users[node]:
+            if user.operation in LAYERS:
+                yield self._layer_want(user)
+            elif user.operation in (op.TAKE, op.CONCAT, op.WINDOW) or _is_affine(user):
+                yield self.want_of(user)
+            else:
+                yield WIDE if self.is_wide(user) else NARROW
+
+    def _layer_want(self, node: Node) -> Want:
+        """Split the accumulator's 31 bits between inputs and weights so that their rounding costs least."""
+        if self.is_wide(node):
+            return WIDE._replace(centred=True)
+        limits = self.limits(node.operands[0])
+        extent = np.where(limits.low == 0, limits.high, limits.radius) + SMALLEST_SCALE
+        if node.operation is op.DENSE:
+            typical = largest = np.abs(node.data.weights) * extent
+        else:
+            signal = node.operands[1].data
+            typical, largest = (
+                np.abs(w).reshape(node.size, -1)[:, :-1] * extent for w in (signal.initial, signal.range.magnitude)
+            )
+        codes = 2.0 ** np.arange(8, NARROW_BITS + 1)[:, None]
+        step = np.maximum(largest.sum(axis=1) / CAPACITY, largest.max(axis=1) / codes / 32767)
+        unexplained = np.linalg.norm(self.context.analysis.rounder(node).unexplained / extent)
+        error = np.hypot(step * unexplained * codes, np.linalg.norm(typical, axis=1) / codes) + SMALLEST_SCALE
+        bits = 8 + int(np.argmin(np.log(error).sum(axis=1)))
+        return Want(bits, centred=True, slack=min(3, NARROW_BITS - bits))
+
+    def fit(self, coded: Coded, node: Node, want: Want) -> Coded:
+        if coded.bits().max() <= want.bits + want.slack:
+            return coded
+        narrowed = coded.narrowed(want.bits, keep_offset=not want.centred)
+        scale, offset = grid(self.limits(node), want, self.is_whole(node))
+        if np.all(np.abs(narrowed.scale) <= 2 * scale):
+            return narrowed
+        wide = coded.bits().max() > 16
+        code, scale = accumulate([Scaled(coded, np.ones(node.size), wide)], -offset, scale, not self.is_whole(node))
+        return Coded(_saturated(code, want.bits), scale, offset)
+
+    def convert(self, node: Node, into: Format) -> Expr:
+        assert into.limits
+        code, _ = self._at(node, into.scale, into.offset, flexible=False)
+        if into.declared:
+            return confined(code, *into.limits, np.ceil(into.limits.radius / 64))
+        return apply("saturate", code, *into.limits)
+
+    def compute(self, node: Node, want: Want) -> Coded:
+        operation = node.operation
+        if operation is op.CONSTANT:
+            return Coded(literal(0, node.size), np.zeros(node.size), node.data)
+        if _is_affine(node) and not self.is_whole(node):
+            inner, number = self.value(node.operands[0], want), node.operands[1].data
+            if operation is op.ADD:
+                return inner._replace(offset=inner.offset + number)
+            return Coded(inner.code, inner.scale * number, inner.offset * number)
+        if operation is CURVE:
+            return self._curve(node, want)
+        if operation.jumps:
+            return Coded.plain(self._compare(node))
+        if operation in (op.ROW_SUM, op.ROW_MAX):
+            return self.fit(self._row_sum(node) if operation is op.ROW_SUM else self._row_max(node), node, want)
+        scale, offset = grid(self.limits(node), want, self.is_whole(node))
+        code, scale = self._at(node, scale, offset, flexible=not self.is_whole(node))
+        return Coded(_saturated(code, want.bits), scale, offset)
+
+    def _at(self, node: Node, scale: Array, offset: Array, flexible: bool, wide: bool = False) -> tuple[Expr, Array]:
+        """The node's codes at this offset and scale, not yet saturated. A flexible scale may come back coarser."""
+        if node.operation in CHOICES and node not in self.held:
+            *condition, a, b = node.operands
+            first, scale = self._at(a, scale, offset, flexible, wide or self.is_wide(node))
+            second, _ = self._at(b, scale, offset, False, wide or self.is_wide(node))
+            if condition:
+                truth, _ = self._at(condition[0], np.ones(node.size), np.zeros(node.size), False)
+                return apply("select", truth, first, second), scale
+            return apply(node.operation.name, first, second), scale
+        summands, constant = self._linear(node, np.ones(node.size), wide or self.is_wide(node))
+        return accumulate(summands, constant - offset, scale, flexible)
+
+    def _linear(self, node: Node, coefficient: Array, wide: bool) -> Linear:
+        """coefficient * node as a sum of terms, looking through the additions that are not stored."""
+        operation, nothing = None if node in self.held else node.operation, np.zeros(node.size)
+        if operation is op.CONSTANT:
+            return Linear([], coefficient * node.data)
+        if operation is op.ADD:
+            a, b = (self._linear(operand, coefficient, wide) for operand in node.operands)
+            return Linear(a.summands + b.summands, a.constant + b.constant)
+        if operation is op.MULTIPLY and _is_affine(node):
+            return self._linear(node.operands[0], coefficient * node.operands[1].data, wide)
+        if operation is op.MULTIPLY:
+            return self._product(node, coefficient, wide)
+        if operation in LAYERS:
+            return Linear([self._layer(node, coefficient)], nothing)
+        in_memory = operation is None or (operation is op.TAKE and node.operands[0] in self.held)
+        want = WIDE if wide else NARROW._replace(centred=True)
+        coded = self.hold(node, want) if in_memory and wide else self.value(node, want)
+        return Linear([Scaled(coded, coefficient, wide)], nothing)
+
+    def _product(self, node: Node, coefficient: Array, wide: bool) -> Linear:
+        a, b = (self.value(operand, WIDE if wide else NARROW) for operand in node.operands)
+        if a.bits().max() + b.bits().max() <= 30:
+            product = Coded(apply("multiply", a.code, b.code), a.scale * b.scale, np.zeros(node.size))
+        else:
+            x, y = a.filled(31, slack=1), b.filled(31, slack=1)
+            product = Coded(apply("multiply_high", x.code, y.code), x.scale * y.scale * 2.0**32, np.zeros(node.size))
+        terms = [
+            (product, np.ones(node.size)),
+            (a._replace(offset=product.offset), b.offset),
+            (b._replace(offset=product.offset), a.offset),
+        ]
+        summands: list[Summand] = [Scaled(value, coefficient * factor, wide) for value, factor in terms if factor.any()]
+        return Linear(summands, coefficient * a.offset * b.offset)
+
+    def _layer(self, node: Node, coefficient: Array) -> Summand:
+        want = self._layer_want(node)
+        x = self.value(node.operands[0], want).filled(want.bits, slack=2)
+        kind = FixedLayer if node.operation is op.DENSE else LearnedLayer
+        return kind(self.context, node, self.in_a_row(node, x, want.dtype), coefficient, self.is_wide(node))
+
+    def _compare(self, node: Node) -> Expr:
+        """Values within half a step of each other are equal, so that a true tie is still one."""
+        (a, b), wide = node.operands, self.is_wide(node)
+        size = self.limits(a).hull(self.limits(b))
+        scale = np.maximum(np.maximum(size.radius, size.magnitude / 16) / 2 ** (25 if wide else 14), SMALLEST_SCALE)
+        left, right = (self._linear(side, np.full(node.size, sign), wide) for side, sign in ((a, 1.0), (b, -1.0)))
+        scale = np.ones(node.size) if self.is_whole(a) and self.is_whole(b) else scale
+        difference, _ = accumulate(left.summands + right.summands, left.constant + right.constant, scale, False)
+        return apply(node.operation.name, difference, 0)
+
+    def _row_sum(self, node: Node) -> Coded:
+        x = node.operands[0]
+        width = x.size // node.size
+        wide = self.is_wide(node) or width > 4
+        term = Scaled(self.value(x, WIDE if self.is_wide(node) else NARROW), np.ones(x.size), wide)
+        step = term.reach.magnitude.reshape(-1, width).sum(axis=1) / (CAPACITY - width * term.slack)
+        step = np.maximum(step, term.finest.reshape(-1, width).max(axis=1)) + SMALLEST_SCALE
+        code = term.code(np.repeat(step, width), np.zeros(x.size))
+        ref = self.writer.scratch("int32", node.size)
+        self.writer.store(self.layer(node), ref, code, "add")
+        reach = code.range.magnitude.reshape(-1, width).sum(axis=1)
+        offset = term.constant.reshape(-1, width).sum(axis=1)
+        coded = Coded(load(ref, Interval(-reach, reach)), step, offset)
+        if not self.is_whole(node):
+            return coded
+        return Coded.plain(
+            accumulate([Scaled(coded, np.ones(node.size), True)], 0 * step, np.ones(node.size), False)[0]
+        )
+
+    def _row_max(self, node: Node) -> Coded:
+        x = node.operands[0]
+        width = x.size // node.size
+        low, high = (side.reshape(-1, width) for side in self.limits(x))
+        scale, offset = grid(Interval(low.min(axis=1), high.max(axis=1)), Want(WIDE_BITS - 2), self.is_whole(node))
+        code, _ = self._at(x, np.repeat(scale, width), np.repeat(offset, width), flexible=False)
+        ref = self.writer.scratch("int32", node.size)
+        self.writer.store(self.layer(node), ref, code, "maximum")
+        return Coded(load(ref, Interval(*(side.reshape(-1, width).max(axis=1) for side in code.range))), scale, offset)
+
+    def _curve(self, node: Node, want: Want) -> Coded:
+        curve, x, wide = node.data, node.operands[0], self.is_wide(node)
+        domain = self.context.analysis.calibration.domains[node]
+        if curve.exponent is None:
+            coded = fixed_curves.tabled(
+                self.context, curve, lambda *form: self._at(x, *form, False, wide)[0], domain, self.limits(node), wide
+            )
+            return self.fit(coded, node, want) if wide else coded.narrowed(want.bits, keep_offset=not want.centred)
+        sign = np.where(domain.high < 0, -1.0, 1.0)
+        positive = op.affine(x, sign)
+        coded = fixed_curves.by_exponent(
+            self.context,
+            curve,
+            lambda *form: self._at(positive, *form, False, True)[0],
+            domain.times(Interval(sign, sign)),
+        )
+        return self.fit(coded._replace(scale=coded.scale * sign), node, want)
+
+
+def _is_affine(node: Node) -> bool:
+    return node.operation in (op.ADD, op.MULTIPLY) and op.is_constant(node.operands[1])
+
+
+def _saturated(code: Expr, bits: int) -> Expr:
+    return apply("saturate", code, 0 if code.range.low.min() >= 0 else -(2**bits), 2**bits - 1)

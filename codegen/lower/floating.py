@@ -1,0 +1,158 @@
+"""Lowers to float32, with every operation in a fixed order and no call to libm."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .. import operations as op
+from ..curves import CURVE, Curve
+from ..graph import Interval, Node
+from ..lowered.scalar import apply, confined, leaf, literal, load, lookup, rounded
+from ..lowered.statements import Expr
+from .context import split_weights
+from .formats import WIDE_BITS, Coded, Format, Want
+from .tables import FLOAT, Table, mantissa_table, tabulate
+from .walk import Lowering
+
+ANY = Want(WIDE_BITS)
+SMALLEST_ARGUMENT = 2.0**-60  # of a power's largest; it limits the table of exponents
+
+
+class FloatLowering(Lowering):
+    def want_of(self, node: Node) -> Want:
+        return ANY
+
+    def format_for(self, node: Node, values: Interval, like: Node) -> Format:
+        return Format.real(len(values.low))
+
+    def fit(self, coded: Coded, node: Node, want: Want) -> Coded:
+        return coded
+
+    def real(self, node: Node) -> Expr:
+        return self.value(node, ANY).code
+
+    def admit(self, node: Node, coded: Coded, limits: Interval | None = None) -> None:
+        code = coded.code
+        if not code.real:
+            code = decoded(coded)
+        elif limits:
+            code = apply("saturate", code, *limits)
+        self.arriving[node] = Coded.plain(code)
+        if code.op == "load":
+            self.held[node] = self.arriving[node]
+
+    def convert(self, node: Node, into: Format) -> Expr:
+        value = self.real(node)
+        if into.limits is None:
+            return value
+        if into.dtype != "float32":
+            return rounded(apply("multiply", apply("subtract", value, into.offset), 1 / into.scale), *into.limits)
+        slack = into.limits.radius / 64 + into.limits.magnitude * 2.0**-18
+        if into.declared:
+            return confined(value, *into.limits, slack)
+        return apply("saturate", value, into.limits.low - slack, into.limits.high + slack)
+
+    def compute(self, node: Node, want: Want) -> Coded:
+        return self.arriving[node] if node in self.arriving else Coded.plain(self._expression(node))
+
+    def _expression(self, node: Node) -> Expr:
+        operation, operands = node.operation, node.operands
+        if operation is op.CONSTANT:
+            return literal(node.data, node.size, real=True)
+        if operation in (op.DENSE, op.LEARNED_DENSE):
+            return self._dense(node)
+        if operation in (op.ROW_SUM, op.ROW_MAX):
+            ref = self.writer.scratch("float32", node.size)
+            self.writer.store(
+                self.layer(node), ref, self.real(operands[0]), "add" if operation is op.ROW_SUM else "maximum"
+            )
+            return load(ref, None)
+        if operation is CURVE:
+            return self._curve(node)
+        if operation.jumps:
+            return apply("to_float", self._truth(node))
+        if operation is op.WHERE:
+            return apply("select", self._truth(operands[0]), self.real(operands[1]), self.real(operands[2]))
+        last = operands[1]
+        if operation is op.ADD and self._is_fresh(last, op.MULTIPLY) and op.is_constant(last.operands[1], -1):
+            return apply("subtract", self.real(operands[0]), self.real(last.operands[0]))
+        if operation is op.MULTIPLY and self._is_fresh(last, CURVE) and last.data.exponent == -1:
+            return apply("divide", self.real(operands[0]), self._argument(last))
+        return apply(operation.name, self.real(operands[0]), self.real(last))
+
+    def _is_fresh(self, node: Node, operation: object) -> bool:
+        return node.operation is operation and node not in self.held
+
+    def _truth(self, node: Node) -> Expr:
+        if node.operation.jumps and node not in self.held:
+            return apply(node.operation.name, *map(self.real, node.operands))
+        return apply("greater", self.real(node), 0.5)
+
+    def _dense(self, node: Node) -> Expr:
+        source = self.in_a_row(node, self.value(node.operands[0], ANY), "float32").ref
+        assert source
+        if node.operation is op.DENSE:
+            product = self.context.product(node, source, *node.data)
+        else:
+            product = self.context.learned_product(node, source, *split_weights(node))
+        return leaf("accumulator", node.size, (self.layer(node), product), None)
+
+    def _argument(self, node: Node) -> Expr:
+        """The argument of a power or a logarithm, kept on its side of zero."""
+        domain = self.context.analysis.calibration.domains[node]
+        low, high = domain.low - np.abs(domain.low) / 64, domain.high + np.abs(domain.high) / 64
+        value = self.real(node.operands[0])
+        if node.data.has_pole:
+            return apply("saturate", value, low, high)
+        least = max(SMALLEST_ARGUMENT * high.max(), 1e-37)
+        return confined(value, np.maximum(low, least), np.maximum(high, least), high / 1024 + least)
+
+    def _curve(self, node: Node) -> Expr:
+        curve: Curve = node.data
+        domain = self.context.analysis.calibration.domains[node]
+        if curve.exponent == -1:
+            return apply("divide", literal(1, node.size, real=True), self._argument(node))
+        if curve.exponent is not None:
+            return self._by_exponent(curve, self._argument(node))
+        table = tabulate(curve, domain, self.limits(node), FLOAT)
+        position = apply("multiply", self.real(node.operands[0]), 1 / table.step)
+        if table.wraps:
+            first = np.floor(domain.low.min() / table.step / table.segments - 1) * table.segments
+            return self._polynomial(table, apply("saturate", position, first, first + 2.0**24), first)
+        low, high = table.first, table.first + table.segments * (1 - 2.0**-20)
+        if all(table.flat):
+            return self._polynomial(table, apply("clamp", position, low, high), low)
+        position = apply("maximum", position, low) if table.flat[0] else position
+        position = apply("minimum", position, high) if table.flat[1] else position
+        return self._polynomial(table, apply("saturate", position, low, high), low)
+
+    def _polynomial(self, table: Table, position: Expr, first: float) -> Expr:
+        """`position` counts segments, and has been held inside the table, which starts at `first`."""
+        top = 2**24 if table.wraps else table.segments
+        whole = apply("truncate", apply("subtract", position, first), within=Interval(np.array(0), np.array(top)))
+        share = apply("subtract", position, apply("to_float", apply("add", whole, int(first))))
+        # Rounding can carry the very top of the table into one more segment.
+        padded = Table(table.curve, table.degree, table.first, table.step, table.segments + 1)
+        stored = self.context.constant(table.curve.name, "float32", padded.coefficients())
+        row = apply("and", whole, table.segments - 1) if table.wraps else whole
+        total = lookup(stored, row, 3, 4)
+        for column in (2, 1, 0):
+            total = apply("add", apply("multiply", total, share), lookup(stored, row, column, 4))
+        return total
+
+    def _by_exponent(self, curve: Curve, value: Expr) -> Expr:
+        """f(m 2^e) from a table of f on the mantissa and a table of the exponents between the value's limits."""
+        table, bits = mantissa_table(curve, FLOAT), apply("to_bits", value)
+        mantissa = apply("from_bits", apply("add", apply("and", bits, 2**23 - 1), 127 << 23))
+        result = self._polynomial(table, apply("multiply", mantissa, 1 / table.step), table.first)
+        least, most = (
+            int(end.view(np.int32)) >> 23 for end in (value.operands[1].data.min(), value.operands[2].data.max())
+        )
+        row = apply("subtract", apply("clamp", apply("shift_right", bits, 23), least, most), least)
+        factors = curve.function(2.0 ** (np.arange(least, most + 1) - 127))
+        factor = lookup(self.context.constant(f"{curve.name} exponents", "float32", factors), row)
+        return apply("multiply" if curve.exponent else "add", result, factor)
+
+
+def decoded(coded: Coded) -> Expr:
+    return apply("add", apply("multiply", apply("to_float", coded.code), coded.scale), coded.offset)

@@ -1,0 +1,108 @@
+"""How real values are held: value = scale * code + offset, element by element."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..graph import Array, Interval
+from ..lowered.scalar import apply, load, shifted
+from ..lowered.statements import Expr, Ref
+
+NARROW_BITS, WIDE_BITS = 15, 30  # besides the sign
+HEADROOM = 1.01  # so that rounding at a proved bound is not a saturation
+SMALLEST_SCALE = 1e-30
+
+
+class Coded(NamedTuple):
+    code: Expr
+    scale: Array
+    offset: Array
+
+    @classmethod
+    def plain(cls, code: Expr) -> Coded:
+        return cls(code, np.ones(code.size), np.zeros(code.size))
+
+    @property
+    def ref(self) -> Ref | None:
+        """Where it lies, if it is a plain read of memory."""
+        return self.code.data if self.code.op == "load" else None
+
+    def at(self, positions: Array | slice) -> Coded:
+        assert self.ref
+        code = load(self.ref.at(positions), self.code.bounds and self.code.bounds.at(positions))
+        return Coded(code, self.scale[positions], self.offset[positions])
+
+    def bits(self) -> Array:
+        """How many bits each code needs, besides the sign."""
+        return np.asarray(np.frexp(np.maximum(self.code.range.high, -self.code.range.low - 1))[1], np.int64)
+
+    def narrowed(self, bits: int, keep_offset: bool = False) -> Coded:
+        """Drop low bits. Rounding down has a known mean, which goes into the offset for free."""
+        drop = max(0, int(self.bits().max()) - bits)
+        if drop == 0:
+            return self
+        if keep_offset and self.code.range.high.max() + (1 << drop - 1) < 1 << bits + drop:
+            return Coded(shifted(apply("add", self.code, 1 << drop - 1), drop), self.scale * 2**drop, self.offset)
+        mean = 0 if keep_offset else (2**drop - 1) / 2
+        return Coded(shifted(self.code, drop), self.scale * 2**drop, self.offset + mean * self.scale)
+
+    def filled(self, bits: int, slack: int) -> Coded:
+        """Scale up codes that leave more than `slack` of the bits unused."""
+        spare = np.maximum(bits - np.maximum(self.bits(), 1), 0)
+        if spare.max() <= slack:
+            return self
+        gain = 1 << (spare if np.ptp(spare) > slack else spare.min())
+        return Coded(apply("multiply", self.code, gain), self.scale / gain, self.offset)
+
+
+class Want(NamedTuple):
+    """What the user of a value would like of its codes."""
+
+    bits: int
+    centred: bool = False  # any offset is free to this user, so spend no bit on reaching zero
+    slack: int = 0  # further bits that are better accepted than copied away
+
+    @property
+    def dtype(self) -> str:
+        return "int16" if self.bits <= NARROW_BITS else "int32"
+
+
+class Format(NamedTuple):
+    """A settled way to hold a value, in memory that outlives one expression."""
+
+    dtype: str
+    scale: Array
+    offset: Array
+    limits: Interval | None  # of the codes
+    declared: bool = False  # the limits are the user's own, and the value may rightly sit at them
+
+    @classmethod
+    def real(cls, size: int, limits: Interval | None = None, declared: bool = False) -> Format:
+        return cls("float32", np.ones(size), np.zeros(size), limits, declared)
+
+    @classmethod
+    def integer(cls, values: Interval, want: Want, whole: bool = False, declared: bool = False) -> Format:
+        scale, offset = grid(values, want, whole)
+        top = np.full(len(scale), 2**want.bits - 1)
+        limits = Interval(*np.rint((np.array(values) - offset) / scale)) if declared else Interval(-top - 1, top)
+        return cls(want.dtype, scale, offset, limits, declared)
+
+    def load(self, ref: Ref) -> Coded:
+        return Coded(load(ref, self.limits), self.scale, self.offset)
+
+    def tiled(self, size: int) -> Format:
+        limits = self.limits and Interval(*(np.resize(side, size) for side in self.limits))
+        return self._replace(scale=np.resize(self.scale, size), offset=np.resize(self.offset, size), limits=limits)
+
+
+def grid(values: Interval, want: Want, whole: bool = False) -> tuple[Array, Array]:
+    """The finest scale, and its offset, whose codes cover the values."""
+    top = 2**want.bits - 1
+    if whole and values.magnitude.max() <= top:
+        return np.ones(len(values.low)), np.zeros(len(values.low))
+    far_from_zero = values.magnitude > 3 * values.radius
+    offset = np.where((want.centred & (values.low != 0)) | far_from_zero, values.middle, 0)
+    reach = np.maximum(values.high - offset, offset - values.low)
+    return np.maximum(np.maximum(reach * HEADROOM, 1e-9 * values.magnitude) / top, SMALLEST_SCALE), offset

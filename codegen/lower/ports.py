@@ -1,0 +1,67 @@
+"""The edge of the C interface: how physical values become codes, and codes become physical values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..graph import Interval
+from ..lowered.exact import invalid_code
+from ..lowered.scalar import apply, literal, load, rounded
+from ..lowered.statements import Buffer, Function, Port
+from ..programs import Signal
+from .floating import decoded
+from .formats import Format
+from .writer import Writer
+
+FULL_SCALE = {"int16": 32767, "int32": 2**31 - 512}  # float32 can reach both exactly
+
+
+def port(signals: Sequence[Signal], held: Format, values: Interval) -> Port:
+    names = tuple(name for signal in signals for name in signal.element_names())
+    units = tuple(unit for signal in signals for unit in signal.units or [""] * signal.size)
+    return Port(held.dtype, names, units, held.scale, held.offset, *values)
+
+
+def input_format(values: Interval, dtype: str) -> Format:
+    """The range takes up every code, so that no input needs clamping and the overflow proof covers them all."""
+    if dtype == "float32":
+        return Format.real(len(values.low))
+    offset = values.middle.astype(np.float32).astype(np.float64)
+    scale = np.maximum(values.high - offset, offset - values.low) / FULL_SCALE[dtype]
+    return Format(dtype, np.where(scale < 1e-37, 0, scale), offset, None)
+
+
+def format_of(edge: Port) -> Format:
+    """For reading any valid codes that a caller may pass."""
+    top = None if edge.dtype == "float32" else np.full(len(edge.scale), np.iinfo(edge.dtype).max, np.int64)
+    return Format(edge.dtype, edge.scale, edge.offset, None if top is None else Interval(-top, top))
+
+
+def encoder(name: str, edge: Port) -> Function:
+    size = len(edge.scale)
+    values, codes = Buffer("values", "float32", size, "argument"), Buffer("codes", edge.dtype, size, "result")
+    value = load(values.whole, None)
+    valid = apply("finite", value)
+    inside = apply("saturate", apply("select", valid, value, edge.low), edge.low, edge.high)
+    if edge.dtype != "float32":
+        steps = apply(
+            "multiply", apply("subtract", inside, edge.offset), 1 / np.where(edge.scale == 0, np.inf, edge.scale)
+        )
+        top = FULL_SCALE[edge.dtype]
+        inside = rounded(steps, -top, top, "clamp")
+    writer = Writer(name)
+    writer.store(
+        name, codes.whole, apply("select", valid, inside, literal(invalid_code(edge.dtype), size, inside.real))
+    )
+    return writer.finish([values, codes])
+
+
+def decoder(name: str, edge: Port) -> Function:
+    size = len(edge.scale)
+    codes, values = Buffer("codes", edge.dtype, size, "argument"), Buffer("values", "float32", size, "result")
+    coded = format_of(edge).load(codes.whole)
+    writer = Writer(name)
+    writer.store(name, values.whole, coded.code if coded.code.real else decoded(coded))
+    return writer.finish([codes, values])

@@ -1,0 +1,208 @@
+"""Weighted sums in one 32-bit accumulator: every addition, rescaling and dense layer of an integer program.
+
+Real scales are folded into the integer multipliers, so a sum ends in a single shift.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from .. import operations as op
+from ..graph import Array, Interval, Node
+from ..lowered.scalar import INT32_MAX, apply, leaf, literal, shifted
+from ..lowered.statements import Expr
+from .context import Context, split_weights
+from .formats import SMALLEST_SCALE, Coded
+
+CAPACITY = 0.995 * INT32_MAX
+HIGH_WORD = 2.0**32
+
+
+class Summand(ABC):
+    """One term. All but `slack` and `noise`, which count accumulator steps, are in real units."""
+
+    constant: Array
+    reach: Interval  # of every partial sum, without the constant
+    finest: Array  # the smallest accumulator step at which its multipliers fit their type
+    slack: float  # how far rounding the multipliers can move the sum
+    noise: float  # and about how far it does
+
+    @abstractmethod
+    def code(self, step: Array, start: Array) -> Expr:
+        """start + the term, counted in accumulator steps."""
+
+
+def _with_zero(values: Interval) -> Interval:
+    return Interval(np.minimum(values.low, 0), np.maximum(values.high, 0))
+
+
+def _row_reach(weights: Interval, x: Interval) -> Interval:
+    return Interval(*(side.sum(axis=1) for side in _with_zero(weights.times(x))))
+
+
+class Scaled(Summand):
+    """coefficient * value, element by element."""
+
+    def __init__(self, value: Coded, coefficient: Array, wide: bool) -> None:
+        self.given, self.coefficient, self.wide = value, coefficient, wide
+        self.value = value.filled(31, slack=1) if wide else value.narrowed(16)
+        self.gain = coefficient * self.value.scale
+        self.constant = coefficient * self.value.offset
+        self.reach = _with_zero(self.value.code.range.times(Interval(self.gain, self.gain)))
+        self.finest = np.abs(self.gain) * (HIGH_WORD if wide else 1) / CAPACITY
+        self.slack = 2.0 if wide else float(self.value.code.range.magnitude.max())
+        self.noise = self.slack / 2
+
+    def code(self, step: Array, start: Array) -> Expr:
+        multiplier = np.rint(self.gain / step * (HIGH_WORD if self.wide else 1))
+        term = apply("multiply_high" if self.wide else "multiply", self.value.code, multiplier)
+        return apply("add", term, np.rint(start))
+
+
+class Layer(Summand):
+    """coefficient * a dense layer. A wide one adds the high word of each product."""
+
+    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array, wide: bool) -> None:
+        self.context, self.node, self.x, self.coefficient, self.wide = context, node, x, coefficient, wide
+        self.gain = coefficient[:, None] * x.scale
+        self.word = HIGH_WORD if wide else 1.0
+        self.largest_weight = CAPACITY if wide else 32700.0
+        self.slack = 2.0 * x.code.size if wide else float(x.code.range.magnitude.sum())
+        # Each high word is rounded down by a half, on average.
+        self.rounding = x.code.size / 2 if wide else 0.0
+        unexplained = context.analysis.rounder(node).unexplained / np.maximum(np.abs(x.scale), SMALLEST_SCALE)
+        self.noise = float(np.sqrt(x.code.size) if wide else np.linalg.norm(np.minimum(unexplained, 2**15)))
+
+    def _leaf(self, product: object, weights: Interval, bias: Interval) -> Expr:
+        """The proof: whatever the inputs and the order of summing, no partial sum leaves int32."""
+        products = _with_zero(weights.times(self.x.code.range))
+        low, high = ((side >> 32 if self.wide else side).sum(axis=1) for side in products)
+        return leaf(
+            "accumulator",
+            self.node.size,
+            (self.context.analysis.layers.of(self.node), product),
+            Interval(bias.low + low, bias.high + high),
+        )
+
+
+class FixedLayer(Layer):
+    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array, wide: bool) -> None:
+        super().__init__(context, node, x, coefficient, wide)
+        self.weights = node.data.weights * self.gain
+        self.constant = coefficient * (node.data.weights @ x.offset + node.data.bias)
+        self.reach = _row_reach(Interval(self.weights, self.weights), x.code.range)
+        self.finest = np.abs(self.weights).max(axis=1) * self.word / self.largest_weight
+
+    def code(self, step: Array, start: Array) -> Expr:
+        ideal = self.weights * self.word / step[:, None]
+        if self.wide:
+            weights = np.rint(ideal).astype(np.int64)
+            start = start + np.count_nonzero(weights * self.x.code.range.magnitude, axis=1) / 2
+        else:
+            rounder = self.context.analysis.rounder(self.node)
+            weights = rounder.round(ideal, self.x.scale)
+            mean = (rounder.mean - self.x.offset) / np.where(self.x.scale == 0, np.inf, self.x.scale)
+            start = start + (ideal - weights) @ np.clip(mean, *self.x.code.range)
+        bias = np.rint(start).astype(np.int64)
+        assert self.x.ref
+        product = self.context.product(self.node, self.x.ref, weights, bias)
+        return self._leaf(product, Interval(weights, weights), Interval(bias, bias))
+
+
+class LearnedLayer(Layer):
+    """Scaled, and proved, for every weight within the bounds that learning is held to."""
+
+    PACKING_ERROR = 2.0**-12  # far more than the arithmetic that refreshes the working copy can add
+
+    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array, wide: bool) -> None:
+        super().__init__(context, node, x, coefficient, wide)
+        largest = node.operands[1].data.range.magnitude.reshape(node.size, -1) * (1 + self.PACKING_ERROR)
+        self.largest = largest[:, :-1] * np.abs(self.gain)
+        self.largest_bias = np.abs(coefficient) * (largest @ np.append(np.abs(x.offset), 1))
+        self.constant = np.zeros(node.size)
+        reach = self.largest @ x.code.range.magnitude + self.largest_bias
+        self.reach = Interval(-reach, reach)
+        self.finest = self.largest.max(axis=1) * self.word / self.largest_weight
+
+    def code(self, step: Array, start: Array) -> Expr:
+        weights, bias = split_weights(self.node)
+        rows, columns = self.gain.shape
+        # By row and then by column, so that the factors take two short tables.
+        packed = op.affine(
+            op.affine(weights, np.repeat(self.coefficient * self.word / step, columns)), np.tile(self.x.scale, rows)
+        )
+        if self.x.offset.any():
+            bias = op.add(op.row_sum(op.affine(weights, np.tile(self.x.offset, rows)), columns), bias)
+        start = start + self.rounding
+        assert self.x.ref
+        product = self.context.learned_product(
+            self.node, self.x.ref, packed, op.affine(bias, self.coefficient / step, start)
+        )
+        most = np.ceil(self.largest * self.word / step[:, None] + 1).astype(np.int64)
+        most_bias = np.ceil(self.largest_bias / step + np.abs(start) * (1 + self.PACKING_ERROR) + 1).astype(np.int64)
+        return self._leaf(product, Interval(-most, most), Interval(-most_bias, most_bias))
+
+
+def finest_step(summands: Sequence[Summand], constant: Array) -> Array:
+    low, high = (constant + sum(sides) for sides in zip(*(summand.reach for summand in summands), strict=True))
+    reach = Interval(low, high).magnitude
+    room = max(CAPACITY - sum(summand.slack for summand in summands), CAPACITY / 16)
+    return np.asarray(np.max([reach / room + SMALLEST_SCALE * 2.0**-32, *(s.finest for s in summands)], axis=0))
+
+
+def accumulate(summands: Sequence[Summand], constant: Array, scale: Array, flexible: bool) -> tuple[Expr, Array]:
+    """The sum in steps of `scale`, rounded to nearest and not yet saturated; a flexible scale may grow."""
+    if not summands:
+        scale = np.maximum(scale, np.abs(constant) / CAPACITY) if flexible else scale
+        return literal(np.clip(np.rint(constant / scale), -INT32_MAX, INT32_MAX), len(scale)), scale
+    if exact := _whole_multiples(summands, constant, scale):
+        return exact, scale
+    constant = constant + sum(summand.constant for summand in summands)
+    finest = finest_step(summands, constant)
+    for _ in range(24):
+        shift, final = _choose_shift(finest, scale, flexible, float(np.linalg.norm([s.noise for s in summands])))
+        step = np.maximum(final / 2.0**shift, finest)
+        start = constant / step + np.where(shift > 0, 2.0 ** (shift - 1), 0)
+        try:
+            # A layer takes the constant into its bias, where it costs nothing.
+            first, *rest = sorted(summands, key=lambda summand: not isinstance(summand, Layer))
+            total = first.code(step, start)
+            for summand in rest:
+                total = apply("add", summand.code(step, 0 * start), total)
+            return shifted(total, shift), final
+        except OverflowError:
+            finest = np.maximum(finest, step) * 1.05
+    raise OverflowError("no accumulator step holds this sum")
+
+
+def _choose_shift(finest: Array, scale: Array, flexible: bool, noise: float) -> tuple[Array, Array]:
+    """One shift for all the rows costs no cycles; rows that are far apart get their own."""
+    own = np.clip(np.floor(np.log2(scale / finest)), -30, 24).astype(np.int64)
+    if not flexible:
+        harmless = np.median(own) - own.min() < 3 or 2.0 ** own.min() > 4 * noise
+        return np.full_like(own, own.min()) if harmless else own, scale
+    shifts = np.arange(25)[:, None]
+    scales = np.maximum(scale, finest * 2.0**shifts)
+    best = int(np.argmin(np.log(scales * np.hypot(1, noise / 2.0**shifts)).sum(axis=1)))
+    return np.full_like(own, best), scales[best]
+
+
+def _whole_multiples(summands: Sequence[Summand], constant: Array, scale: Array) -> Expr | None:
+    """The sum with no shift, when each term is already in whole steps of the scale."""
+    terms = [summand for summand in summands if isinstance(summand, Scaled)]
+    ratios = [term.coefficient * term.given.scale / scale for term in terms]
+    if len(terms) < len(summands) or not all(np.allclose(r, np.rint(r), rtol=1e-12, atol=0) for r in ratios):
+        return None
+    start = np.rint((constant + sum(term.coefficient * term.given.offset for term in terms)) / scale)
+    if np.any(
+        np.abs(start) + sum(np.abs(r) * (1 + t.given.code.range.magnitude) for r, t in zip(ratios, terms, strict=True))
+        > CAPACITY
+    ):
+        return None
+    total = literal(start, len(scale))
+    for term, ratio in zip(terms, ratios, strict=True):
+        total = apply("add", apply("multiply", term.given.code, np.rint(ratio)), total)
+    return total

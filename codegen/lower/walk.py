@@ -1,0 +1,206 @@
+"""The part of lowering that integers and floats share: what to keep in memory, views, and loops.
+
+A value with one user is not stored: it stays an expression, and becomes part of that user's loop.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from .. import operations as op
+from ..graph import Interval, Loop, Node, level, schedule, users_of
+from ..kalman import KALMAN
+from ..lowered.scalar import load
+from ..lowered.statements import Expr, KalmanUpdate, Ref
+from .context import Context
+from .formats import Coded, Format, Want
+from .writer import Writer
+
+LONGEST_CHAIN = 48  # of values that are not stored, which bounds both recursion and expression size
+
+
+class Lowering(ABC):
+    def __init__(self, context: Context, writer: Writer, roots: Sequence[Node]) -> None:
+        self.context, self.writer = context, writer
+        self.layer = context.analysis.layers.of
+        self.limits = context.analysis.calibration.range_of
+        self.held: dict[Node, Coded] = {}
+        self.arriving: dict[Node, Coded] = {}  # arguments and states that need work before they can be used
+        self._nodes = schedule(roots)
+        self.users = users_of(self._nodes)
+        self.root_uses = Counter(roots)
+        self._parts: dict[Node, list[Coded | None]] = {}
+        self._counters: dict[Loop, str] = {}
+        self._chain: dict[Node, int] = {}
+
+    @abstractmethod
+    def admit(self, node: Node, coded: Coded, limits: Interval | None = None) -> None:
+        """Take in an argument or a state, which may be held in other arithmetic or lie outside its limits."""
+
+    @abstractmethod
+    def compute(self, node: Node, want: Want) -> Coded:
+        """An arithmetic node as an expression of its operands."""
+
+    @abstractmethod
+    def fit(self, coded: Coded, node: Node, want: Want) -> Coded:
+        """The node's value, from codes that were made without regard to this user."""
+
+    @abstractmethod
+    def convert(self, node: Node, into: Format) -> Expr:
+        """The node's codes in a settled format, saturated."""
+
+    @abstractmethod
+    def want_of(self, node: Node) -> Want:
+        """What would suit all the users of a node."""
+
+    @abstractmethod
+    def format_for(self, node: Node, values: Interval, like: Node) -> Format:
+        """A format for these values of the node, at the precision of `like`."""
+
+    def prepare(self) -> None:
+        """Emit whatever has to be in memory before the roots can be computed."""
+        self._run(level(self._nodes, []))
+
+    def value(self, node: Node, want: Want) -> Coded:
+        if node in self.held or node.operation in (op.TAKE, op.CONCAT):
+            return self.fit(self.hold(node, want), node, want)
+        return self.compute(node, want)
+
+    def hold(self, node: Node, want: Want) -> Coded:
+        """The node as a plain read of memory. If it is there already, it stays as it is."""
+        if node in self.held:
+            return self.held[node]
+        if node.operation is op.TAKE:
+            return self.hold(node.operands[0], want).at(node.data)
+        if node.operation is op.CONCAT:
+            return self._concatenate(node, want)
+        coded = self.compute(node, want)
+        return coded if coded.ref else self.stored(node, coded, want.dtype)
+
+    def stored(self, node: Node, coded: Coded, dtype: str) -> Coded:
+        return coded._replace(code=self.writer.spill(self.layer(node), coded.code, dtype))
+
+    def in_a_row(self, node: Node, coded: Coded, dtype: str) -> Coded:
+        """As a kernel reads it: consecutive elements of the given type."""
+        ready = coded.ref and coded.ref.contiguous and coded.ref.buffer.dtype == dtype
+        return coded if ready else self.stored(node, coded, dtype)
+
+    def _concatenate(self, node: Node, want: Want) -> Coded:
+        pieces = [self.value(piece, want) for piece in node.operands]
+        codes = [piece.code for piece in pieces]
+        ref = self.writer.scratch("float32" if codes[0].real else want.dtype, node.size)
+        for piece, code, span in zip(node.operands, codes, op.spans(node.operands), strict=True):
+            self.writer.store(self.layer(piece), ref.at(span), code)
+        bounds = codes[0].bounds and Interval(*np.hstack([code.range for code in codes]))
+        return Coded(load(ref, bounds), np.hstack([p.scale for p in pieces]), np.hstack([p.offset for p in pieces]))
+
+    def _run(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if node in self.held:
+                continue
+            if node.operation is op.LOOP:
+                self._loop(node)
+            elif node.operation is KALMAN:
+                self._kalman(node)
+            elif node.operation is op.WINDOW:
+                self.held[node] = self._window(node)
+            elif node.operation is op.PART:
+                part = self._parts[node.operands[0]][node.data.number]
+                assert part
+                self.held[node] = part
+            elif self._must_hold(node):
+                self.held[node] = self.hold(node, self.want_of(node))
+            else:
+                self._chain[node] = 1 + max((self._chain.get(operand, 0) for operand in node.operands), default=0)
+
+    def _must_hold(self, node: Node) -> bool:
+        if not node.operands:
+            return node.operation is op.VARIABLE and self._is_reused(node)
+        return self._is_reused(node) or any(self._chain.get(operand, 0) >= LONGEST_CHAIN for operand in node.operands)
+
+    def _is_reused(self, node: Node) -> bool:
+        users = self.users[node]
+        inside_a_loop = any(user.loops - node.loops and user.operation is not op.WINDOW for user in users)
+        invariant = any(user.operation is op.LOOP and user.data not in node.loops for user in users)
+        return len(users) + self.root_uses[node] > 1 or inside_a_loop or invariant
+
+    def _loop(self, node: Node) -> None:
+        loop: Loop = node.data
+        carried, starts, updates, emitted = loop.split(node.operands)
+        inner = schedule(node.operands)
+        outside = set(self._counters)
+        counter = self._counters[loop] = f"t{len(outside)}"
+        for window in inner:
+            if window.operation is op.WINDOW and window.data.loop is loop and window.operands[0].loops <= outside:
+                self.held[window] = self._window(window)
+
+        results: list[Coded | None] = []
+        writes: list[tuple[Node, Ref, Format]] = []
+        for variable, start, update in zip(carried, starts, updates, strict=True):
+            kept = self.format_for(variable, self.limits(variable), update)
+            ref = self.writer.scratch(kept.dtype, variable.size)
+            self.writer.store(self.layer(node), ref, self.convert(start, kept))
+            self.held[variable] = kept.load(ref)
+            results.append(self.held[variable])
+            writes.append((update, ref, kept))
+        needed = {user.data.number for user in self.users[node]}
+        for number, row in enumerate(emitted, len(carried)):
+            kept = self.format_for(row, self.limits(row), row)
+            rows = self.writer.scratch(kept.dtype, loop.count * row.size)
+            results.append(kept.tiled(rows.size).load(rows) if number in needed else None)
+            if number in needed:
+                writes.append((row, Ref(rows.buffer, np.arange(row.size), ((counter, row.size),)), kept))
+
+        with self.writer.repeat(self.layer(node), counter, loop.count):
+            self._run(level(inner, list(self._counters)))
+            self.writer.commit([(self.layer(value), ref, self.convert(value, kept)) for value, ref, kept in writes])
+        del self._counters[loop]
+        self._parts[node] = results
+
+    def _window(self, node: Node) -> Coded:
+        """A moving view. Every position that it visits must be held the same way, or the source is copied."""
+        source, visited = node.operands[0], node.data.every_position()
+        in_memory = source.operands[0] if source.operation is op.TAKE and source not in self.held else source
+        coded = self.hold(source, self.want_of(node)) if in_memory in self.held else None
+        if coded is None or coded.ref is None or not _moves_evenly(coded, visited):
+            period = math.gcd(node.data.stride, source.size)
+            kept = self.format_for(source, self.limits(source).merged_rows(period), self.users[node][0]).tiled(
+                source.size
+            )
+            ref = self.writer.scratch(kept.dtype, source.size)
+            self.writer.store(self.layer(source), ref, self.convert(source, kept))
+            coded = kept.load(ref)
+        assert coded.ref
+        places = coded.ref.positions[visited]
+        stride = self._counters[node.data.loop], int(places[min(1, len(places) - 1), 0] - places[0, 0])
+        bounds = coded.code.bounds and coded.code.bounds.at(visited.ravel()).merged_rows(node.size)
+        moving = Ref(coded.ref.buffer, places[0], (*coded.ref.strides, stride))
+        return Coded(load(moving, bounds), coded.scale[visited[0]], coded.offset[visited[0]])
+
+    def _kalman(self, node: Node) -> None:
+        factors, jacobian, innovations = node.operands
+        label, weights = self.layer(node), node.data.weights
+        refs = [
+            self.writer.scratch("float32", size)
+            for size in (jacobian.size, innovations.size, weights, weights + len(node.data.blocks))
+        ]
+        for operand, ref in zip((jacobian, innovations), refs, strict=False):
+            joined = operand.operation is op.CONCAT and operand not in self.held
+            for piece, span in (
+                zip(operand.operands, op.spans(operand.operands), strict=True) if joined else [(operand, slice(None))]
+            ):
+                self.writer.store(self.layer(piece), ref.at(span), self.convert(piece, Format.real(piece.size)))
+        self.writer.body.append(KalmanUpdate(label, node.data, self.context.states[factors][0], *refs))
+        self._parts[node] = [Format.real(weights).load(refs[2]), self.held[factors]]
+
+
+def _moves_evenly(coded: Coded, visited: np.ndarray) -> bool:
+    assert coded.ref
+    steps = np.diff(coded.ref.positions[visited], axis=0)
+    alike = all(np.all(values[visited] == values[visited[0]]) for values in (coded.scale, coded.offset))
+    return alike and bool(np.all(steps == steps.flat[:1]))

@@ -1,0 +1,101 @@
+"""Collects one function's statements, and gives its temporaries their places in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Literal
+
+from ..graph import schedule
+from ..lowered.scalar import load
+from ..lowered.statements import Assign, Buffer, Dense, Expr, Function, Ref, Repeat, Statement, buffers_of
+
+MOST_FUSED_OPERATIONS = 24  # what follows a dense layer is written out for each row of a block
+
+
+class Writer:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.body: list[Statement] = []
+        self._temporaries = 0
+
+    def scratch(self, dtype: str, size: int) -> Ref:
+        self._temporaries += 1
+        return Buffer(f"{self.name} {self._temporaries}", dtype, size, "scratch").whole
+
+    def store(self, label: str, target: Ref, value: Expr, reduce: Literal["add", "maximum"] | None = None) -> None:
+        if value.op == "load" and value.data.same_as(target) and not reduce:
+            return
+        parts = schedule([value])
+        layers = [expr for expr in parts if expr.op == "accumulator"]
+        light = sum(bool(expr.operands) for expr in parts) <= MOST_FUSED_OPERATIONS
+        fused = layers.pop() if layers and light and not reduce else None
+        if layers:
+            swapped = {expr: self.spill(label, expr) for expr in layers}
+            for expr in parts:
+                if any(operand in swapped for operand in expr.operands):
+                    swapped[expr] = replace(expr, operands=tuple(swapped.get(o, o) for o in expr.operands))
+            value = swapped[value]
+        if fused:
+            self.body.append(Dense(fused.data[0], target, value, fused.data[1]))
+        else:
+            self.body.append(Assign(label, target, value, reduce))
+
+    def spill(self, label: str, value: Expr, dtype: str = "int32") -> Expr:
+        """Store the value in a temporary, and give the read of it."""
+        ref = self.scratch("float32" if value.real else dtype, value.size)
+        self.store(label, ref, value)
+        return load(ref, value.bounds)
+
+    def commit(self, writes: Sequence[tuple[str, Ref, Expr]]) -> None:
+        """Make the writes as if all at once: one that a later value still has to read goes through a temporary."""
+        deferred = []
+        for k, (label, target, value) in enumerate(writes):
+            still_read = [ref for _, _, later in writes[k + 1 :] for ref, _ in _reads(later)]
+            still_read += [ref for ref, in_step in _reads(value) if not (in_step and ref.same_as(target))]
+            if any(ref.buffer is target.buffer for ref in still_read):
+                deferred.append((label, target, self.spill(label, value, target.buffer.dtype)))
+            else:
+                self.store(label, target, value)
+        for write in deferred:
+            self.store(*write)
+
+    @contextmanager
+    def repeat(self, label: str, counter: str, count: int) -> Iterator[None]:
+        outer, self.body = self.body, []
+        yield
+        outer.append(Repeat(label, counter, count, tuple(self.body)))
+        self.body = outer
+
+    def finish(self, parameters: Sequence[Buffer]) -> Function:
+        return Function(self.name, tuple(parameters), tuple(self.body), _places(self.body))
+
+
+def _reads(value: Expr) -> Iterator[tuple[Ref, bool]]:
+    """What the value reads, and whether element i reads only element i of it."""
+    for expr in schedule([value]):
+        if expr.op == "load":
+            yield expr.data, True
+        elif expr.op == "accumulator":
+            yield expr.data[1].source, False
+
+
+def _places(body: Sequence[Statement]) -> dict[str, int]:
+    """First fit by lifetime. A loop counts as one statement, since its body runs again."""
+    lives: dict[Buffer, tuple[int, int]] = {}
+    for time, statement in enumerate(body):
+        for buffer in buffers_of([statement]):
+            if buffer.kind == "scratch":
+                lives[buffer] = lives.get(buffer, (time,))[0], time
+    placed: dict[Buffer, int] = {}
+    for buffer, (born, _) in lives.items():
+        start = 0
+        for other in sorted(
+            (b for b in placed if b.dtype == buffer.dtype and lives[b][1] >= born), key=placed.__getitem__
+        ):
+            if start + buffer.size > placed[other]:
+                end = placed[other] + other.size
+                start = max(start, end + end % 2 * (buffer.dtype == "int16"))  # pairs are read as words
+        placed[buffer] = start
+    return {buffer.name: start for buffer, start in placed.items()}

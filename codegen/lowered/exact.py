@@ -1,0 +1,173 @@
+"""The exact reference: a lowered program evaluated in NumPy. The C equals it bit for bit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..graph import Array, schedule
+from .scalar import SCALARS
+from .statements import (
+    Assign,
+    Buffer,
+    Dense,
+    Expr,
+    KalmanUpdate,
+    Lowered,
+    Product,
+    Publish,
+    Ref,
+    Repeat,
+    Require,
+    Statement,
+    Status,
+)
+
+
+def invalid_code(dtype: str) -> float:
+    """The value that means "no valid sample"."""
+    return np.nan if dtype == "float32" else np.iinfo(dtype).min
+
+
+class Exact:
+    """Runs many independent lanes at once. Integers are int64 here, so an overflow in the C would show."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered = lowered
+        self._orders: dict[Expr, list[Expr]] = {}
+        self._unpacked: dict[Buffer, Array] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self.memory = {b: np.zeros((1, b.size), b.dtype) for b in self.lowered.buffers("state", "banked")}
+        self._lanes, self._status, self._counters = 1, np.zeros(1, np.uint32), dict[str, int]()
+        self._run(self.lowered.functions["init"].body)
+
+    def call(self, name: str, *arguments: Array) -> tuple[Array, Array]:
+        """The result, shaped [lanes, size] and zero where the call was refused; and each lane's status."""
+        function = self.lowered.functions[name]
+        self._lanes = len(arguments[0])
+        self._status = np.zeros(self._lanes, np.uint32)
+        self.memory = {b: values for b, values in self.memory.items() if b.kind in ("state", "banked")}
+        given = [buffer for buffer in function.parameters if buffer.kind == "argument"]
+        self.memory.update({b: np.array(values, b.dtype) for b, values in zip(given, arguments, strict=True)})
+
+        refused = np.zeros(self._lanes, bool)
+        for statement in function.body:
+            if isinstance(statement, Require):
+                values = self.memory[statement.source.buffer]
+                refused |= (np.isnan(values) | (values == invalid_code(values.dtype.name))).any(axis=1)
+        before = {b: values.copy() for b, values in self.memory.items() if refused.any()}
+        for buffer in given:
+            self.memory[buffer][refused] = 0
+        with np.errstate(all="ignore"):
+            self._run(function.body)
+        for buffer, values in before.items():
+            self.memory[buffer] = np.where(refused[:, None], values, self.memory[buffer])
+        self._status[refused] = Status.INVALID_INPUT
+
+        last = function.parameters[-1]
+        result = self.memory[last] if last.kind == "result" else np.zeros((self._lanes, 0))
+        result[refused] = 0
+        return result, self._status
+
+    def _run(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            match statement:
+                case Assign(_, target, value, reduce):
+                    self._write(target, self._reduced(self._evaluate(value), target.size, reduce))
+                case Dense(_, target, value, product):
+                    self._write(target, self._evaluate(value, self._multiply(product)))
+                case Repeat(_, counter, count, inner):
+                    for turn in range(count):
+                        self._counters[counter] = turn
+                        self._run(inner)
+                case KalmanUpdate():
+                    self._kalman(statement)
+                case Publish(_, function):
+                    self._run(function.body)
+
+    def _positions(self, ref: Ref) -> Array:
+        return ref.positions + sum(self._counters[counter] * stride for counter, stride in ref.strides)
+
+    def _read(self, ref: Ref) -> Array:
+        held = self.memory[ref.buffer] if ref.buffer.data is None else ref.buffer.data[None]
+        return _widened(held.take(self._positions(ref), axis=1))
+
+    def _write(self, ref: Ref, values: Array) -> None:
+        held = self.memory.get(ref.buffer)
+        if held is None or len(held) != self._lanes:
+            shape = self._lanes, ref.buffer.size
+            held = self.memory[ref.buffer] = (
+                np.zeros(shape, ref.buffer.dtype) if held is None else np.resize(held, shape)
+            )
+        held[:, self._positions(ref)] = values
+
+    def _evaluate(self, root: Expr, accumulator: Array | None = None) -> Array:
+        if root not in self._orders:
+            self._orders[root] = schedule([root])
+        values: dict[Expr, Array] = {}
+        for expr in self._orders[root]:
+            values[expr] = accumulator if expr.op == "accumulator" else self._scalar(expr, values)  # type: ignore[assignment]
+        return np.broadcast_to(values[root], (len(values[root]), root.size))
+
+    def _scalar(self, expr: Expr, values: Mapping[Expr, Array]) -> Array:
+        operands = [values[operand] for operand in expr.operands]
+        if expr.op == "literal":
+            return np.asarray(expr.data[None])
+        if expr.op == "load":
+            return self._read(expr.data)
+        if expr.op == "lookup":
+            return _widened(expr.data.data[operands[0]])
+        scalar = SCALARS[expr.op]
+        if scalar.raises:
+            bit, raised = scalar.raises
+            self._status |= raised(*operands).any(axis=1) * np.uint32(bit)
+        return scalar.value(*operands)
+
+    @staticmethod
+    def _reduced(values: Array, size: int, reduce: str | None) -> Array:
+        if reduce is None:
+            return values
+        total, *rest = np.moveaxis(values.reshape(len(values), size, -1), 2, 0)
+        for column in rest:
+            total = SCALARS[reduce].value(total, column)
+        return np.asarray(total)
+
+    def _weights(self, product: Product) -> Array:
+        """Shaped [lanes or 1, inputs, outputs]."""
+        if product.weights in self._unpacked:
+            return self._unpacked[product.weights]
+        shape = product.bias.size, product.source.size
+        weights = self._read(product.weights.whole)[:, product.plan.layout(*shape)[0].T]
+        if product.weights.dtype == "int16":  # float64 holds these sums exactly, and multiplies fastest
+            weights = (weights ^ product.plan.flips(*shape).T).astype(np.float64)
+        if product.weights.kind == "constant":
+            self._unpacked[product.weights] = weights
+        return weights
+
+    def _multiply(self, product: Product) -> Array:
+        x, weights, total = self._read(product.source), self._weights(product), self._read(product.bias.whole)
+        if product.weights.dtype == "int16":
+            sums = x.astype(np.float64) @ weights[0] if len(weights) == 1 else (x[:, None] @ weights)[:, 0]
+            return np.asarray(total + sums.astype(np.int64))
+        total = np.array(np.broadcast_to(total, (max(len(x), len(total)), total.shape[1])))
+        term = np.empty_like(total)
+        for k in range(x.shape[1]):
+            np.multiply(x[:, k, None], weights[:, k], out=term)
+            if product.weights.dtype == "int32":
+                term >>= 32
+            total += term
+        return total
+
+    def _kalman(self, update: KalmanUpdate) -> None:
+        refs = update.factors, update.jacobian, update.innovations
+        factors, jacobian, innovations = (np.resize(self._read(ref), (self._lanes, ref.size)) for ref in refs)
+        corrections = [update.settings.update(*lane) for lane in zip(factors, jacobian, innovations, strict=True)]
+        self._write(update.correction, np.array(corrections))
+        self._write(update.factors, factors)
+
+
+def _widened(values: Array) -> Array:
+    return values if values.dtype == np.float32 else values.astype(np.int64)

@@ -1,0 +1,281 @@
+"""The lowered form: buffers, and statements over them with every scale, shift and layout settled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntFlag
+from typing import Any, Literal
+
+import numpy as np
+
+from ..graph import Array, Interval, schedule
+from ..kalman import WeightFilter
+from ..targets import KERNELS, Kernel
+
+
+class Status(IntFlag):
+    OK = 0
+    SATURATED = 1
+    INVALID_INPUT = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array. A `banked` one is kept twice: `step` reads one copy while `learn` fills the other."""
+
+    name: str
+    dtype: str
+    size: int
+    kind: Literal["constant", "state", "banked", "scratch", "argument", "result"]
+    data: Array | None = None
+
+    @property
+    def whole(self) -> Ref:
+        return Ref(self, np.arange(self.size))
+
+
+@dataclass(frozen=True, eq=False)
+class Ref:
+    """Some elements of a buffer. Each enclosing loop's counter, times its stride, is added to the positions."""
+
+    buffer: Buffer
+    positions: Array
+    strides: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.positions)
+
+    @property
+    def contiguous(self) -> bool:
+        return bool(np.all(np.diff(self.positions) == 1))
+
+    def at(self, positions: Array | slice) -> Ref:
+        return Ref(self.buffer, self.positions[positions], self.strides)
+
+    def same_as(self, other: Ref) -> bool:
+        alike = self.buffer is other.buffer and self.strides == other.strides
+        return alike and np.array_equal(self.positions, other.positions)
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    """The same int32 or float32 arithmetic on each of `size` elements. Integers carry their proved range."""
+
+    op: str
+    operands: tuple[Expr, ...]
+    size: int
+    real: bool
+    data: Any = None
+    bounds: Interval | None = field(default=None, metadata={"stored": False})
+
+    @property
+    def range(self) -> Interval:
+        assert self.bounds
+        return self.bounds
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a dense layer runs: rows in blocks of `rows`, with `unroll` steps in each turn of the inner loop."""
+
+    kernel_name: str
+    rows: int
+    unroll: int
+
+    @property
+    def kernel(self) -> Kernel:
+        return KERNELS[self.kernel_name]
+
+    def blocks(self, outputs: int) -> list[tuple[int, int]]:
+        """(how many blocks, rows in each)"""
+        shapes = [(outputs // self.rows, self.rows), (1, outputs % self.rows)]
+        return [(count, rows) for count, rows in shapes if count and rows]
+
+    def stored_rows(self, rows: int) -> int:
+        return rows + rows % 2 * self.kernel.paired
+
+    def layout(self, outputs: int, inputs: int) -> tuple[Array, int]:
+        """Where each weight lies, in the order that the kernel reads them; and the length with its padding."""
+        group = self.kernel.group
+        steps = -(-inputs // group)
+        pieces, length = [], 0
+        for count, rows in self.blocks(outputs):
+            size = count * steps * self.stored_rows(rows) * group
+            order = np.arange(length, length + size).reshape(count, steps, -1, group).swapaxes(1, 2)
+            pieces.append(order[:, :rows].reshape(count * rows, -1)[:, :inputs])
+            length += size
+        return np.vstack(pieces), length
+
+    def flips(self, outputs: int, inputs: int) -> Array:
+        """What each stored weight is XORed with."""
+        low_half = np.arange(outputs) % self.rows % 2 == 0
+        return np.repeat(-32768 * self.kernel.paired * low_half, inputs).reshape(outputs, inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Assign:
+    """target = value; with `reduce`, each element of the target combines a run of the values, in order."""
+
+    label: str
+    target: Ref
+    value: Expr
+    reduce: Literal["add", "maximum"] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """bias + weights source, summed in order. For int32 each term is the high word of its product."""
+
+    source: Ref
+    weights: Buffer
+    bias: Buffer
+    plan: Plan
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """target = value, where the value's one `accumulator` is the product."""
+
+    label: str
+    target: Ref
+    value: Expr
+    product: Product
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    label: str
+    counter: str
+    count: int
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Require:
+    """Return at once with INVALID_INPUT if any element means "no valid sample"."""
+
+    label: str
+    source: Ref
+
+
+@dataclass(frozen=True, eq=False)
+class KalmanUpdate:
+    """Updates the factors in place, and uses up the Jacobian."""
+
+    label: str
+    settings: WeightFilter
+    factors: Ref
+    jacobian: Ref
+    innovations: Ref
+    correction: Ref
+    workspace: Ref
+
+
+@dataclass(frozen=True, eq=False)
+class Publish:
+    """Run the function that fills the spare bank, then make that bank the one that `step` reads."""
+
+    label: str
+    function: Function
+
+
+Statement = Assign | Dense | Repeat | Require | KalmanUpdate | Publish
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    name: str
+    parameters: tuple[Buffer, ...]
+    body: tuple[Statement, ...]
+    places: dict[str, int]  # where each scratch buffer starts, in this function's arena for its type
+
+    @property
+    def has_state(self) -> bool:
+        return not self.name.startswith(("encode", "decode"))
+
+    @property
+    def has_status(self) -> bool:
+        return self.name != "init" and not self.name.startswith("decode")
+
+    def arenas(self) -> dict[str, int]:
+        lengths: dict[str, int] = {}
+        for buffer in buffers_of(self.body):
+            if buffer.kind == "scratch":
+                lengths[buffer.dtype] = max(lengths.get(buffer.dtype, 0), self.places[buffer.name] + buffer.size)
+        return lengths
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    """An array at the C interface: value = scale * code + offset, for values from low to high."""
+
+    dtype: str
+    names: tuple[str, ...]
+    units: tuple[str, ...]
+    scale: Array
+    offset: Array
+    low: Array
+    high: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """An entry point, with the functions that turn physical values into its arguments and its result back."""
+
+    name: str
+    inputs: Port
+    outputs: Port | None
+    encoders: tuple[str, ...]
+    decoder: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    target: str
+    calls: dict[str, Call]
+    functions: dict[str, Function]
+    sample_time: float | None
+    compact: bool  # favour size: unroll no loop
+
+    def all_functions(self) -> list[Function]:
+        """Each function after those that it calls."""
+        called = [s.function for f in self.functions.values() for s in f.body if isinstance(s, Publish)]
+        return list(dict.fromkeys([*called, *self.functions.values()]))
+
+    def buffers(self, *kinds: str) -> list[Buffer]:
+        found = (buffer for function in self.all_functions() for buffer in buffers_of(function.body))
+        return [buffer for buffer in dict.fromkeys(found) if buffer.kind in kinds]
+
+    def writes_state(self, name: str) -> bool:
+        return any(
+            isinstance(s, KalmanUpdate | Publish) or (isinstance(s, Assign | Dense) and s.target.buffer.kind == "state")
+            for s in flattened(self.functions[name].body)
+        )
+
+    def state_layout(self) -> np.dtype[Any]:
+        """The C state struct. Members come widest first and in whole words, so no compiler adds padding."""
+        members = [(b.name, b.dtype, (2,) * (b.kind == "banked"), b.size) for b in self.buffers("state", "banked")]
+        members += [("bank", "int32", (), 1)] * bool(self.buffers("banked"))
+        members += [(f"{f.name}_{t}", t, (), n) for f in self.all_functions() for t, n in f.arenas().items()]
+        members = members or [("unused", "int32", (), 1)]
+        members.sort(key=lambda member: member[1] == "int16")
+        return np.dtype([(name, t, (*banks, n + n % 2 * (t == "int16"))) for name, t, banks, n in members])
+
+
+def flattened(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Repeat):
+            yield from flattened(statement.body)
+
+
+def buffers_of(body: Sequence[Statement]) -> Iterator[Buffer]:
+    for statement in flattened(body):
+        holders = [statement, *([statement.product] if isinstance(statement, Dense) else [])]
+        fields = [value for holder in holders for value in vars(holder).values()]
+        fields += [expr.data for expr in schedule(value for value in fields if isinstance(value, Expr))]
+        for value in fields:
+            if isinstance(value, Ref | Buffer):
+                yield value.buffer if isinstance(value, Ref) else value

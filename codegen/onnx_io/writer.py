@@ -1,0 +1,143 @@
+"""From a Program to ONNX. State becomes extra inputs and outputs, and metadata says how to read it back."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+
+from .. import operations as op
+from ..curves import CURVE
+from ..graph import Array, Node
+from ..programs import Program, Signal
+from ..unroll import unrolled
+from .model_file import METADATA_KEY, METADATA_VERSION
+
+OPSET, IR_VERSION = 20, 9
+_DIRECT = {op.ADD: "Add", op.MULTIPLY: "Mul", op.MAXIMUM: "Max", op.MINIMUM: "Min"}
+_CURVES = {"arctan": "Atan", "reciprocal": "Reciprocal"} | {
+    name.lower(): name for name in ("Elu", "Erf", "Exp", "Gelu", "Log", "Sigmoid", "Sin", "Softplus", "Sqrt", "Tanh")
+}
+
+
+def to_onnx(program: Program, weights: Mapping[Node, Array] | None = None) -> onnx.ModelProto:
+    """Learned layers become plain ones, with the given weights or else the factory's; `learn` itself is left out."""
+    graph = _Graph(program, weights or {})
+    entries = {}
+    for name, entry in program.signal_entries.items():
+        flat = unrolled(entry)
+        for node in (*flat.inputs, *flat.updates, *flat.nodes):
+            graph.add(node)
+        entries[name] = {
+            "inputs": [node.data.name for node in flat.inputs],
+            "outputs": [graph.output(signal.name, signal, node) for signal, node in flat.outputs.items()],
+            "updates": {
+                state.data.name: graph.output(f"{state.data.name} after {name}", state.data, node)
+                for state, node in flat.updates.items()
+            },
+        }
+    inputs = sorted(graph.inputs, key=lambda item: item.name in {state.data.name for state in program.states})
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph(graph.nodes, "program", inputs, graph.outputs, list(graph.constants.values())),
+        producer_name="trimtab",
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+    )
+    metadata = {"version": METADATA_VERSION, "signals": graph.signals, "entries": entries}
+    metadata |= {"sample_time": program.sample_time, "tolerance": program.tolerance}
+    onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
+    return model
+
+
+class _Graph:
+    """Every tensor inside is one row of floats."""
+
+    def __init__(self, program: Program, weights: Mapping[Node, Array]) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.outputs: list[onnx.ValueInfoProto] = []
+        self.constants: dict[object, onnx.TensorProto] = {}
+        self.signals: dict[str, dict[str, Any]] = {}
+        self._weights = {state: weights.get(state, state.data.initial) for state in program.states}
+        self._updated = {state for entry in program.signal_entries.values() for state in entry.updates}
+        self._names: dict[Node, str] = {}
+        variables = [*program.states, *(node for entry in program.entries.values() for node in entry.inputs)]
+        self._taken = {node.data.name for node in variables}
+
+    def _constant(self, values: ArrayLike, dtype: str = "float32") -> str:
+        array = np.asarray(values, dtype)
+        key = dtype, array.shape, array.tobytes()
+        if key not in self.constants:
+            self.constants[key] = onnx.numpy_helper.from_array(array, f"%constant{len(self.constants)}")
+        return self.constants[key].name
+
+    def _call(self, kind: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        output = output or f"%{len(self.nodes)}"
+        self.nodes.append(onnx.helper.make_node(kind, inputs, [output], **attributes))
+        return output
+
+    def _reshape(self, name: str, *shape: int, output: str = "") -> str:
+        return self._call("Reshape", name, self._constant(shape, "int64"), output=output)
+
+    def _describe(self, name: str, signal: Signal) -> onnx.ValueInfoProto:
+        fields: dict[str, Any] = {"units": list(signal.units), "labels": list(signal.labels)}
+        fields |= {"low": signal.range.low.tolist(), "high": signal.range.high.tolist()} if signal.range else {}
+        fields |= {} if signal.initial is None else {"initial": signal.initial.tolist()}
+        self.signals[name] = {key: value for key, value in fields.items() if value}
+        return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, signal.shape)
+
+    def output(self, name: str, signal: Signal, node: Node) -> str:
+        while name in self._taken:
+            name += " out"
+        self._taken.add(name)
+        value = self._names[node]
+        for kind, limit in zip(("Max", "Min"), signal.range or (), strict=False):
+            value = self._call(kind, value, self._constant(limit))
+        self.outputs.append(self._describe(name, signal))
+        return self._reshape(value, *signal.shape, output=name)
+
+    def add(self, node: Node) -> None:
+        if node not in self._names:
+            self._names[node] = self._translate(node, *(self._names[operand] for operand in node.operands))
+
+    def _dense(self, node: Node, x: str, weights: Array, bias: Array) -> str:
+        name = f"{node.label or 'dense'} {len(self.nodes)}"
+        return self._call("Gemm", x, self._constant(weights), self._constant(bias), transB=1, name=name)
+
+    def _translate(self, node: Node, *operands: str) -> str:
+        operation = node.operation
+        if operation is op.VARIABLE and (node.data.role == "input" or node in self._updated):
+            self.inputs.append(self._describe(node.data.name, node.data))
+            return self._reshape(node.data.name, 1, -1)
+        if operation is op.VARIABLE or operation is op.CONSTANT:
+            return self._constant(self._weights.get(node, node.data).reshape(1, -1))
+        if operation in _DIRECT:
+            return self._call(_DIRECT[operation], *operands)
+        if operation is op.TAKE:
+            return self._call("Gather", *operands, self._constant(node.data, "int64"), axis=1)
+        if operation is op.CONCAT:
+            return self._call("Concat", *operands, axis=1)
+        if operation is op.DENSE:
+            return self._dense(node, operands[0], *node.data)
+        if operation is op.LEARNED_DENSE:
+            matrix = self._weights[node.operands[1]].reshape(node.size, -1)
+            return self._dense(node, operands[0], matrix[:, :-1], matrix[:, -1])
+        if operation.jumps:
+            return self._call("Cast", self._call(operation.name.title(), *operands), to=onnx.TensorProto.FLOAT)
+        if operation is op.WHERE:
+            return self._call("Where", self._call("Greater", operands[0], self._constant(0.5)), *operands[1:])
+        if operation in (op.ROW_SUM, op.ROW_MAX):
+            kind = "ReduceSum" if operation is op.ROW_SUM else "ReduceMax"
+            return self._call(
+                kind, self._reshape(operands[0], 1, node.size, -1), self._constant([2], "int64"), keepdims=0
+            )
+        assert operation is CURVE, f"no ONNX form for {node}"
+        if node.data.name == "silu":
+            return self._call("Mul", *operands, self._call("Sigmoid", *operands))
+        if node.data.name in _CURVES:
+            return self._call(_CURVES[node.data.name], *operands)
+        return self._call("Pow", *operands, self._constant(node.data.exponent))

@@ -1,0 +1,62 @@
+"""Inputs drawn from a box of ranges, for calibrating and for measuring."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .graph import Array, Interval
+from .programs import Program
+
+SPAN_SAMPLES = 2000
+HORIZON = 200
+
+
+def _placed(box: Interval, shares: Array) -> Array:
+    """Shares from 0 to 1 as points, with both ends exact."""
+    return np.asarray(np.clip(box.low * (1 - shares) + box.high * shares, *box))
+
+
+def uniform_with_corners(box: Interval, count: int, rng: np.random.Generator) -> Array:
+    """Uniform samples, every fifth of them a corner: what an output's span is defined on."""
+    shares = rng.random((count, len(box.low)))
+    shares[::5] = shares[::5].round()
+    return _placed(box, shares)
+
+
+def thorough(box: Interval, shapes: Sequence[tuple[int, ...]], count: int, rng: np.random.Generator) -> Array:
+    """The interior, faces and corners, with the centre, the point nearest zero and the two extreme corners."""
+    pieces = []
+    for shape in shapes:
+        shares = rng.random((count, *shape))
+        # A window that holds still along its time axis drives a recurrent layer far harder than noise does.
+        axes = [axis for axis in range(1, shares.ndim) if shares.shape[axis] > 1]
+        for k, axis in enumerate(axes if len(axes) > 1 else []):
+            held = slice(k, None, 2 * len(axes) + 1)
+            shares[held] = shares[held].take([0], axis)
+        pieces.append(shares.reshape(count, -1))
+    shares = np.hstack(pieces)
+    pinned = rng.random(shares.shape) < np.resize([0.0, 0.5, 0.9, 1.0], count)[:, None]
+    points = _placed(box, np.where(pinned, shares.round(), shares))
+    return np.vstack([box.middle, np.clip(0, *box), box.low, box.high, points])
+
+
+def held_steps(box: Interval, lanes: int, horizon: int, rng: np.random.Generator) -> Array:
+    """Runs shaped [step, lane, element]: random steps and full-scale square waves, from fast to constant."""
+    holds = np.rint(np.geomspace(1, horizon, lanes)).astype(int)
+    segment = np.arange(horizon)[:, None] // holds
+    shares = rng.random((horizon, lanes, len(box.low)))[segment, np.arange(lanes)]
+    shares[:, 1::3] = shares[:, 1::3].round()
+    shares[:, 2::3] = np.abs(shares[0, 2::3].round() - segment[:, 2::3, None] % 2)
+    return _placed(box, shares)
+
+
+def free_run(program: Program, runs: Array, rng: np.random.Generator) -> Iterator[tuple[str, Array]]:
+    """Calls that take `step` through the runs, after a few of each other entry that moves the state."""
+    for name, entry in program.signal_entries.items():
+        if name != "step":
+            for arguments in held_steps(entry.box, runs.shape[1], 8, rng):
+                yield name, arguments
+    for arguments in runs:
+        yield "step", arguments

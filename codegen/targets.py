@@ -1,0 +1,83 @@
+"""The cores that code is generated for, and the dense-layer kernels that suit each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .errors import InputError
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way to run a dense layer. A step multiplies `group` inputs into each row of a block.
+
+    Costs are (fixed, for each row) and only guide the choice of blocking and unrolling.
+    """
+
+    name: str  # of its macro in the templates
+    dtype: str
+    most_rows: int
+    step_cycles: tuple[float, float]
+    step_bytes: tuple[int, int]
+    group: int = 1
+    loop_cycles: int = 5
+    paired: bool = False  # two rows share a word, the low one offset by 32768
+    advances: bool = False  # its step moves the pointer to the weights
+
+
+KERNELS = {
+    kernel.name: kernel
+    for kernel in [
+        Kernel("smlad", "int16", 5, (2, 2), (4, 8), group=2, loop_cycles=7),
+        Kernel("smmla", "int32", 5, (2, 2), (4, 8), loop_cycles=7),
+        Kernel("vfp", "float32", 12, (3, 3), (8, 8), advances=True),
+        Kernel("packed", "int16", 6, (3, 3), (4, 5), loop_cycles=7, paired=True, advances=True),
+        Kernel("halves", "int32", 2, (4, 19), (8, 38), loop_cycles=6),
+        Kernel("thumb16", "int16", 2, (3, 5), (4, 8)),
+        Kernel("risc16", "int16", 18, (1, 3), (4, 10), loop_cycles=3),
+        Kernel("risc32", "int32", 18, (1, 3), (4, 10), loop_cycles=3),
+        Kernel("plain16", "int16", 6, (2, 2), (4, 8)),
+        Kernel("plain32", "int32", 4, (2, 4), (4, 12)),
+        Kernel("plain_float", "float32", 8, (2, 4), (4, 12)),
+        Kernel("soft_float", "float32", 1, (2, 200), (4, 20)),
+    ]
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    kernels: tuple[str, ...]
+    assembly: str = ""  # the preprocessor test under which its assembly is used
+    has_fpu: bool = False
+    has_dsp: bool = False  # saturating instructions and the sticky Q flag
+    has_long_multiply: bool = True
+
+    def kernels_for(self, dtype: str) -> list[Kernel]:
+        return [KERNELS[name] for name in self.kernels if KERNELS[name].dtype == dtype]
+
+
+_DSP = "defined(__ARM_FEATURE_DSP) && defined(__ARM_FEATURE_UNALIGNED) && defined(__thumb2__)"
+# When it optimises for size, GCC gives up the high registers.
+_THUMB = "defined(__ARM_ARCH_6M__) && !defined(__OPTIMIZE_SIZE__)"
+
+TARGETS = {
+    target.name: target
+    for target in [
+        Target("generic", ("plain16", "plain32", "plain_float"), has_fpu=True),
+        Target("cortex-m0plus", ("packed", "thumb16", "halves", "soft_float"), _THUMB, has_long_multiply=False),
+        Target("cortex-m3", ("plain16", "plain32", "soft_float")),
+        *(
+            Target(f"cortex-{core}", ("smlad", "smmla", "vfp"), _DSP, has_fpu=True, has_dsp=True)
+            for core in ("m4f", "m7", "m33")
+        ),
+        Target("rv32imac", ("risc16", "risc32", "soft_float"), "defined(__riscv)"),
+    ]
+}
+DEFAULT_TARGET = "cortex-m4f"
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise InputError(f"there is no target '{name}'. Choose one of {', '.join(TARGETS)}.")
+    return TARGETS[name]

@@ -1,0 +1,135 @@
+"""Measures a lowered program against the float64 reference."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..codegen import Status, sampling
+from ..codegen.calibrate import as_runs, work
+from ..codegen.graph import Array, Interval
+from ..codegen.lower import Analysis
+from ..codegen.lowered.exact import Exact
+from ..codegen.lowered.statements import Lowered
+from ..codegen.reference import Reference
+
+EFFORT = 6e8  # multiply-adds, which bounds the number of samples for a large model
+CHUNK = 512
+STRETCH = 1.5  # real inputs reach this far beyond recorded ones
+FINEST_SPAN = 2.0**-12  # of an output's size: 0.1% of that is about what float32 can resolve
+
+Script = list[tuple[str, Array]]  # calls to make in turn from the initial state, each on the same lanes
+
+
+@dataclass(frozen=True)
+class Errors:
+    worst: Array  # for each output element, in physical units
+    span: Array
+    samples: int
+    saturated: int
+
+    @property
+    def shares(self) -> Array:
+        return np.asarray(self.worst / self.span)
+
+    @property
+    def share(self) -> float:
+        return float(self.shares.max())
+
+
+class Trial:
+    """Inputs that calibration has not seen, with the extremes that it found, and the reference's answers to them."""
+
+    def __init__(self, analysis: Analysis, horizon: int, recorded: Array | None) -> None:
+        self.program, self._rng = analysis.program, np.random.default_rng(3)
+        entries = self.program.signal_entries
+        self.names = [name for entry in entries.values() for signal in entry.outputs for name in signal.element_names()]
+        widths = {name: sum(signal.size for signal in entry.outputs) for name, entry in entries.items()}
+        self._columns = {
+            name: slice(end - widths[name], end)
+            for name, end in zip(widths, np.cumsum(list(widths.values())), strict=True)
+        }
+        if self.program.has_memory:
+            runs, defining = self._runs(horizon, recorded)
+            scripts = [list(sampling.free_run(self.program, batch, self._rng)) for batch in runs]
+        else:
+            typical, others = self._points(analysis, recorded)
+            scripts, defining = [[call] for call in (*typical, *others)], len(typical)
+        self._scripts = [[(name, arguments.astype(np.float32)) for name, arguments in script] for script in scripts]
+        self._expected = [self._answers(script) for script in self._scripts]
+        self.span = self._span(defining)
+
+    def _points(self, analysis: Analysis, recorded: Array | None) -> tuple[Script, Script]:
+        typical, others = [], []
+        for name, entry in self.program.signal_entries.items():
+            count = int(np.clip(EFFORT / work(entry), 256, sampling.SPAN_SAMPLES))
+            if name == "step" and recorded is not None:
+                usual = _spread_over(recorded, 2 * count, self._rng)
+                harder = _stretched(usual, entry.box)
+            else:
+                usual = sampling.uniform_with_corners(entry.box, count, self._rng)
+                spread = sampling.thorough(entry.box, [node.data.shape for node in entry.inputs], count, self._rng)
+                harder = np.vstack([spread, self._rng.permutation(analysis.calibration.extremes[name])[:count]])
+            typical += [(name, usual[k : k + CHUNK]) for k in range(0, len(usual), CHUNK)]
+            others += [(name, harder[k : k + CHUNK]) for k in range(0, len(harder), CHUNK)]
+        return typical, others
+
+    def _runs(self, horizon: int, recorded: Array | None) -> tuple[list[Array], int]:
+        """One batch of runs. Its first lanes define the span, and the others are harder."""
+        box, lanes = self.program.step.box, 10
+        if recorded is None:
+            usual = (
+                sampling.uniform_with_corners(box, horizon * lanes, self._rng)
+                .reshape(lanes, horizon, -1)
+                .swapaxes(0, 1)
+            )
+            harder = sampling.held_steps(
+                box, int(np.clip(EFFORT / horizon / work(self.program.step), 12, 54)), horizon, self._rng
+            )
+        else:
+            every = as_runs(recorded, horizon)
+            usual = every[:, np.unique(np.linspace(0, every.shape[1] - 1, 32).astype(int))]
+            harder = _stretched(usual, box)
+        self._usual_lanes = usual.shape[1]
+        return [np.hstack([usual, harder])], 1
+
+    def _answers(self, script: Script) -> list[Array]:
+        reference = Reference(self.program)
+        return [reference.call(name, arguments.astype(np.float64)) for name, arguments in script]
+
+    def _span(self, defining: int) -> Array:
+        low, high = np.full(len(self.names), np.inf), np.full(len(self.names), -np.inf)
+        for script, answers in zip(self._scripts[:defining], self._expected, strict=False):
+            for (name, _), values in zip(script, answers, strict=True):
+                usual, columns = values[: self._usual_lanes if self.program.has_memory else None], self._columns[name]
+                low[columns] = np.minimum(low[columns], usual.min(axis=0))
+                high[columns] = np.maximum(high[columns], usual.max(axis=0))
+        span = np.maximum(high - low, FINEST_SPAN * Interval(low, high).magnitude)
+        return np.where(span > 0, span, 1.0)
+
+    def measure(self, lowered: Lowered, briefly: bool = False) -> Errors:
+        """Through encode, the entry and decode, as firmware would. A brief measure serves to compare choices."""
+        exact, worst, samples, saturated = Exact(lowered), np.zeros(len(self.names)), 0, 0
+        for script, answers in zip(self._scripts[: 1 if briefly else None], self._expected, strict=False):
+            exact.reset()
+            for (name, arguments), expected in zip(script[: 40 if briefly else None], answers, strict=False):
+                call, columns = lowered.calls[name], self._columns[name]
+                codes, status = exact.call(name, exact.call(call.encoders[0], arguments)[0])
+                samples, saturated = samples + len(status), saturated + np.count_nonzero(status & Status.SATURATED)
+                if call.decoder:
+                    error = np.abs(exact.call(call.decoder, codes)[0] - expected).max(axis=0)
+                    worst[columns] = np.maximum(worst[columns], np.nan_to_num(error, nan=np.inf))
+        return Errors(worst, self.span, samples, int(saturated))
+
+
+def _spread_over(rows: Array, count: int, rng: np.random.Generator) -> Array:
+    """A sample of the rows that keeps each column's extremes."""
+    chosen = np.concatenate([rows.argmin(axis=0), rows.argmax(axis=0), rng.permutation(len(rows))[:count]])
+    return np.asarray(rows[rng.permutation(np.unique(chosen))])
+
+
+def _stretched(rows: Array, box: Interval) -> Array:
+    flat = rows.reshape(-1, rows.shape[-1])
+    middle = Interval(flat.min(axis=0), flat.max(axis=0)).middle
+    return np.asarray(np.clip(middle + STRETCH * (rows - middle), *box))

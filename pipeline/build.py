@@ -1,0 +1,182 @@
+"""A compiled program: its C, what it is checked against, and the folder that holds them."""
+
+from __future__ import annotations
+
+import io
+import json
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ..blocks import Ekf
+from ..codegen import InputError, Program
+from ..codegen.emit import checked_prefix
+from ..codegen.graph import Array
+from ..codegen.lowered.statements import Lowered
+from ..codegen.lowered.stored import from_stored, to_stored
+from ..runtime.emulator import Image
+from ..runtime.files import write_together
+from ..runtime.runners import EmulatedRunner, ExactRunner, HostRunner, ReferenceRunner
+from ..runtime.toolchain import Compiler, can_emulate
+from .equivalence import Calls
+from .options import Options
+from .prepare import prepare
+from .report import report_page
+
+FORMAT_VERSION = 1
+STORE = "reference"
+MANIFEST = f"{STORE}/build.json"
+
+
+@dataclass
+class Build:
+    name: str
+    sources: dict[str, str]  # NAME.h and NAME.c
+    lowered: Lowered
+    golden: list[Calls]
+    model: bytes  # the source ONNX, with any external data inside
+    options: dict[str, Any]
+    report: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def program(self) -> Program:
+        """A loaded build reads its model again for this."""
+        learn = self.options["learn"] and Ekf(**self.options["learn"])
+        return prepare(
+            onnx.load_model_from_string(self.model), Options(**self.options | {"learn": learn})
+        ).analysis.program
+
+    @cached_property
+    def image(self) -> Image | None:
+        return self.link() if can_emulate(self.lowered.target) else None
+
+    def link(self, compiler: Compiler | None = None) -> Image:
+        if not can_emulate(self.lowered.target):
+            raise InputError(f"the target '{self.lowered.target}' has no core to emulate. Compile for a named core.")
+        return Image.link(
+            self.lowered.target, self.sources, [f"{self.name}_{f}" for f in self.lowered.functions], compiler
+        )
+
+    def reference(self) -> ReferenceRunner:
+        return ReferenceRunner(self.program)
+
+    def exact(self) -> ExactRunner:
+        return ExactRunner(self.lowered)
+
+    def host(self, compiler: Compiler | None = None) -> HostRunner:
+        return HostRunner(self.lowered, self.name, self.sources, compiler)
+
+    def emulated(self, compiler: Compiler | None = None, metered: bool = False) -> EmulatedRunner:
+        return EmulatedRunner(self.lowered, self.name, (not compiler and self.image) or self.link(compiler), metered)
+
+    def save(self, folder: str | Path, plots: Mapping[str, bytes] | None = None) -> None:
+        """Write the folder whole, or leave it as it was. `plots` are PNG images for the report, by caption."""
+        records, arrays = to_stored(self.lowered)
+        files = {name: text.encode() for name, text in self.sources.items()}
+        files["report.json"] = json.dumps(self.report, indent=2).encode()
+        files["report.html"] = report_page(self.report, plots or {}).encode()
+        files[f"{STORE}/model.onnx"] = self.model
+        files[f"{STORE}/lowered.json"] = json.dumps(records, separators=(",", ":")).encode()
+        files[f"{STORE}/lowered.npz"] = _archive(arrays)
+        files[f"{STORE}/golden.npz"] = _archive(_golden_arrays(self.golden))
+        manifest = {"format": FORMAT_VERSION, "name": self.name, "options": self.options}
+        manifest["golden"] = [calls.function for calls in self.golden]
+        files[MANIFEST] = json.dumps(manifest, indent=2, default=np.ndarray.tolist).encode()
+        ours = check_writable(Path(folder), self.name)
+        write_together({Path(folder, name): content for name, content in files.items()})
+        for name in ours - set(files):
+            Path(folder, name).unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, folder: str | Path) -> Build:
+        """The C is read as it stands on disk, and nothing is lowered again."""
+        folder = Path(folder)
+        manifest = _manifest(folder)
+        if manifest is None:
+            raise InputError(
+                f"'{folder}' is not a build folder: it has no readable {MANIFEST}. Make one with trimtab compile."
+            )
+        if manifest["format"] > FORMAT_VERSION:
+            raise InputError(f"'{folder}' has format version {manifest['format']}. Upgrade trimtab to read it.")
+        name, store = manifest["name"], folder / STORE
+        try:
+            return cls(
+                name,
+                {file: (folder / file).read_text("utf-8", "surrogateescape") for file in (f"{name}.h", f"{name}.c")},
+                from_stored(json.loads((store / "lowered.json").read_bytes()), _arrays(store / "lowered.npz")),
+                _golden_calls(manifest["golden"], _arrays(store / "golden.npz")),
+                (store / "model.onnx").read_bytes(),
+                manifest["options"],
+                json.loads((folder / "report.json").read_bytes()),
+            )
+        except (OSError, ValueError, KeyError, IndexError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"the build folder '{folder}' is damaged ({error}). Compile the model again.") from None
+
+
+def _manifest(folder: Path) -> dict[str, Any] | None:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        return manifest if checked_prefix(manifest["name"]) and manifest["format"] >= 1 else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _files_of(name: str) -> set[str]:
+    stored = (f"{STORE}/{file}" for file in ("model.onnx", "lowered.json", "lowered.npz", "golden.npz"))
+    return {f"{name}.h", f"{name}.c", "report.json", "report.html", MANIFEST, *stored}
+
+
+def check_writable(folder: Path, name: str) -> set[str]:
+    """Refuse to replace anything that an earlier build did not write; give what it did write."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"'{folder}' is a file. Give -o a folder.")
+    earlier = _manifest(folder)
+    ours = _files_of(earlier["name"]) if earlier else set()
+    for file in sorted(_files_of(name) - ours):
+        if (folder / file).exists():
+            raise InputError(
+                f"'{folder / file}' was not written by trimtab. Move it, or choose another folder or --name."
+            )
+    return ours
+
+
+def _archive(arrays: Mapping[str, Array]) -> bytes:
+    stream = io.BytesIO()
+    np.savez_compressed(stream, allow_pickle=False, **arrays)
+    return stream.getvalue()
+
+
+def _arrays(path: Path) -> dict[str, Array]:
+    with np.load(path, allow_pickle=False) as archive:
+        return dict(archive)
+
+
+def _golden_arrays(golden: Sequence[Calls]) -> dict[str, Array]:
+    arrays = {}
+    for k, calls in enumerate(golden):
+        arrays |= {f"{k}.argument.{n}": argument for n, argument in enumerate(calls.arguments)}
+        arrays |= {f"{k}.result": calls.result, f"{k}.status": calls.status}
+        arrays |= {f"{k}.state.{name}": values for name, values in calls.state.items()}
+    return arrays
+
+
+def _golden_calls(functions: Sequence[str], arrays: Mapping[str, Array]) -> list[Calls]:
+    def under(prefix: str) -> dict[str, Array]:
+        return {key.removeprefix(prefix): values for key, values in arrays.items() if key.startswith(prefix)}
+
+    return [
+        Calls(
+            function,
+            tuple(under(f"{k}.argument.").values()),
+            arrays[f"{k}.result"],
+            arrays[f"{k}.status"],
+            under(f"{k}.state."),
+        )
+        for k, function in enumerate(functions)
+    ]

@@ -1,0 +1,64 @@
+"""A compile, from start to finish."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ..blocks import Ekf
+from ..codegen.emit import checked_prefix, emit, prefix_from
+from .accuracy import Trial
+from .build import Build, check_writable
+from .checks import check_runners
+from .costs import measure_costs
+from .equivalence import exercise
+from .options import DEFAULT_TOLERANCE, Options, parse_tolerance
+from .precision import PrecisionSearch
+from .prepare import Source, prepare
+from .report import compile_report
+
+Progress = Callable[[str], object]
+
+
+def compile_model(
+    source: Source, folder: str | Path | None = None, *, progress: Progress = str, **options: Any
+) -> Build:
+    """Compile an ONNX file, an ONNX model or a Program to checked C, and write it to `folder` if one is given.
+
+    The keywords are the fields of `Options`. Raises InputError for input that cannot be used and
+    CheckError for a tolerance that is not met; either way nothing is written.
+    """
+    settings = Options(**options)
+    default_name = prefix_from(Path(source).stem) if isinstance(source, str | Path) else "model"
+    name = checked_prefix(default_name if settings.name is None else settings.name)
+    if folder is not None:
+        check_writable(Path(folder), name)
+
+    progress("Importing, finding ranges and checking against onnxruntime")
+    prepared = prepare(source, settings)
+    analysis = prepared.analysis
+    given = (settings.tolerance, analysis.program.tolerance, DEFAULT_TOLERANCE)
+    tolerance = parse_tolerance(next(value for value in given if value is not None))
+
+    progress("Choosing precision and measuring the error")
+    search = PrecisionSearch(analysis, Trial(analysis, settings.horizon, prepared.recorded), settings, tolerance)
+    choice = search.choose()
+
+    progress("Building the C and checking it bit for bit")
+    model = prepared.model.SerializeToString(deterministic=True)
+    learn = Ekf() if isinstance(settings.learn, str) else settings.learn
+    stored = replace(
+        settings, name=name, tolerance=tolerance, ranges=prepared.ranges, data=None, columns=(), learn=learn
+    )
+    sources = emit(choice.lowered, name, hashlib.sha256(model).hexdigest())
+    build = Build(name, sources, choice.lowered, exercise(choice.lowered, seed=0), model, asdict(stored))
+    build.program = analysis.program
+    checked = check_runners(build, [build.golden])
+    costs = measure_costs(build.lowered, name, build.image, build.golden)
+    build.report = compile_report(name, search, choice, prepared.import_check, checked, costs)
+    if folder is not None:
+        build.save(folder)
+    return build

@@ -1,0 +1,103 @@
+"""Compares runners of one lowered program, bit for bit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..codegen import sampling
+from ..codegen.graph import Array, Interval
+from ..codegen.lowered.exact import invalid_code
+from ..codegen.lowered.statements import Lowered, Port
+from ..runtime.runners import CodeRunner, ExactRunner
+
+EFFORT = 3e7  # stored weights times rows
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Calls of one C function, a row each, and what they must give. `state` is what they must leave."""
+
+    function: str
+    arguments: tuple[Array, ...]
+    result: Array
+    status: Array
+    state: dict[str, Array]
+
+
+def exercise(lowered: Lowered, seed: int) -> list[Calls]:
+    """Edge, random, out-of-range and invalid inputs for every function, with the exact reference's answers."""
+    rng, exact, script = np.random.default_rng(seed), ExactRunner(lowered), []
+    weights = sum(buffer.size for buffer in lowered.buffers("constant", "state"))
+
+    def record(function: str, *arguments: Array) -> Array:
+        result, status = exact.raw(function, *arguments)
+        script.append(Calls(function, arguments, result, status, exact.state()))
+        return result
+
+    # Step comes again after the others, to show what they changed.
+    for name in [*lowered.calls, "step"][: None if len(lowered.calls) > 1 else 1]:
+        call = lowered.calls[name]
+        rows = int(np.clip(EFFORT / (weights + 1), 16, 32 if lowered.writes_state(name) else 128))
+        ports = [call.inputs, lowered.calls["step"].outputs]
+        codes = [
+            _with_edges(record(encoder, _values(port, rows, rng)), port, rng)
+            for encoder, port in zip(call.encoders, ports, strict=False)
+            if port
+        ]
+        result = record(name, *codes)
+        if call.decoder:
+            record(call.decoder, result)
+    return script
+
+
+def _values(port: Port, rows: int, rng: np.random.Generator) -> Array:
+    box = Interval(port.low, port.high)
+    values = np.vstack(
+        [sampling.thorough(box, [box.low.shape], rows, rng), sampling.uniform_with_corners(box.widened(3), 4, rng)]
+    )
+    for row, special in zip(rng.permutation(len(values)), (np.nan, np.inf, -np.inf, 3e38, -3e38), strict=False):
+        values[row, rng.integers(values.shape[1])] = special
+    return values.astype(np.float32)
+
+
+def _with_edges(codes: Array, port: Port, rng: np.random.Generator) -> Array:
+    """Firmware may fill the array itself, with any value of its type."""
+    top = np.inf if port.dtype == "float32" else np.iinfo(port.dtype).max
+    edges = np.array([top, -top, 0], port.dtype)[rng.integers(3, size=(5, codes.shape[1]))]
+    edges[0, -1] = invalid_code(port.dtype)
+    return np.vstack([codes, edges])
+
+
+def differing(ours: Array, theirs: Array) -> Array:
+    """Which elements differ in any bit."""
+    bits = f"u{ours.dtype.itemsize}"
+    return np.asarray(np.ascontiguousarray(ours).view(bits) != np.ascontiguousarray(theirs).view(bits))
+
+
+def first_difference(runner: CodeRunner, script: Sequence[Calls]) -> str | None:
+    runner.reset()
+    for calls in script:
+        result, status = runner.raw(calls.function, *calls.arguments)
+        wrong = differing(result, calls.result)
+        if (rows := np.flatnonzero(wrong.any(axis=1) | (status != calls.status))).size:
+            row, where = rows[0], f"call {rows[0]} of {calls.function}"
+            if not wrong[row].any():
+                return f"{where} returns status {status[row]}, not {calls.status[row]}"
+            k = int(wrong[row].argmax())
+            return f"{where} gives {result[row, k]} for '{_result_names(runner.lowered, calls.function)[k]}', not {calls.result[row, k]}"
+        for name, values in runner.state().items():
+            if differing(values, calls.state[name]).any():
+                return f"the calls of {calls.function} leave another value in the state's {name}"
+    return None
+
+
+def _result_names(lowered: Lowered, function: str) -> Sequence[str]:
+    for call in lowered.calls.values():
+        if function in (call.name, call.decoder) and call.outputs:
+            return call.outputs.names
+        if function == call.encoders[0]:
+            return call.inputs.names
+    return _result_names(lowered, "step")

@@ -1,0 +1,85 @@
+"""What a compile can be told, and the checks on it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from ..blocks import Ekf
+from ..codegen import InputError
+from ..codegen.sampling import HORIZON
+from ..codegen.targets import DEFAULT_TARGET, target_named
+
+PRECISIONS = ("auto", "int16", "int32", "float32")
+DEFAULT_TOLERANCE = 0.001
+MAX_HORIZON = 10_000
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `compile_model`; docs/compiling.md describes each."""
+
+    name: str | None = None
+    target: str = DEFAULT_TARGET
+    precision: str = "auto"
+    tolerance: float | str | None = None
+    ranges: Mapping[str, Mapping[str, Any]] | str | Path | None = None
+    data: str | Path | ArrayLike | None = None
+    columns: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    state: Mapping[str, str] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    stream: int | None = None
+    horizon: int = HORIZON
+    learn: Ekf | str | None = None
+    favour_size: bool = False
+
+    def __post_init__(self) -> None:
+        target_named(self.target)
+        if self.precision not in PRECISIONS:
+            raise InputError(f"there is no precision '{self.precision}'. Choose one of {', '.join(PRECISIONS)}.")
+        if isinstance(self.learn, str) and self.learn != "ekf":
+            raise InputError(f"there is no learner '{self.learn}'. Use ekf.")
+        if not 1 <= self.horizon <= MAX_HORIZON:
+            raise InputError(f"a horizon of {self.horizon} steps is out of range. Use 1 to {MAX_HORIZON:,}.")
+        if self.tolerance is not None:
+            parse_tolerance(self.tolerance)
+
+
+def parse_tolerance(given: float | str) -> float:
+    """A share of span, from "0.1%" or from 0.001."""
+    text = str(given).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = 0.0
+    if not 0 < share <= 1:
+        raise InputError(f"the tolerance '{text}' is not a share of span between 0 and 100%. Write it like 0.1%.")
+    if isinstance(given, str) and not text.endswith("%") and share >= 0.05:
+        raise InputError(f"the tolerance '{text}' is ambiguous. Write {text}% or {100 * share:g}%.")
+    return share
+
+
+def read_ranges(ranges: Mapping[str, Mapping[str, Any]] | str | Path | None) -> dict[str, Any]:
+    if not isinstance(ranges, str | Path):
+        return dict(ranges or {})
+
+    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for k, (key, _) in enumerate(pairs) if key in dict(pairs[:k])]:
+            raise InputError(f"'{ranges}' gives '{repeated[0]}' twice. Keep one.")
+        return dict(pairs)
+
+    try:
+        loaded = json.loads(Path(ranges).read_bytes(), object_pairs_hook=once_each)
+    except OSError as error:
+        raise InputError(f"cannot read '{ranges}': {error.strerror}. Check the path.") from None
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"'{ranges}' is not JSON: {error}. Correct it there.") from None
+    if not isinstance(loaded, dict):
+        raise InputError(f"""'{ranges}' must look like {{"input name": {{"low": [...], "high": [...]}}}}.""")
+    return loaded

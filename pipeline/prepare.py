@@ -1,0 +1,109 @@
+"""From what the user brought to a simplified, calibrated and checked Program."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from ..blocks import Ekf, with_ekf
+from ..codegen import InputError, Program, load_model, to_onnx
+from ..codegen.calibrate import calibrate
+from ..codegen.graph import Array
+from ..codegen.lower import Analysis
+from ..codegen.onnx_io import OnnxReader, Reading
+from ..codegen.onnx_io.model_file import metadata_of
+from ..codegen.programs import Entry, Signal
+from ..codegen.prune import without_dead_neurons
+from ..codegen.simplify import simplify
+from .options import Options, read_ranges
+from .oracle import check_import, check_streaming
+from .recorded import ranges_from, read_inputs
+
+Source = str | Path | onnx.ModelProto | Program
+CHECKED_WINDOW = 8  # steps, where a streamed model does not fix its window
+
+
+@dataclass(frozen=True)
+class Prepared:
+    analysis: Analysis
+    model: onnx.ModelProto
+    ranges: dict[str, Any]  # as they were settled, from the file and the data
+    recorded: Array | None
+    import_check: dict[str, Any]
+
+
+def prepare(source: Source, options: Options) -> Prepared:
+    ranges = read_ranges(options.ranges)
+    if isinstance(source, Program):
+        if ranges or options.outputs or options.state or options.dims or options.stream is not None:
+            raise InputError(
+                "ranges, outputs, state, dims and stream apply to ONNX models. A Program declares its own."
+            )
+        program, model, reader = source, to_onnx(source), None
+        names = [name for node in program.step.inputs for name in node.data.element_names()]
+        recorded = None if options.data is None else read_inputs(options.data, options.columns, names)
+    else:
+        model = source if isinstance(source, onnx.ModelProto) else load_model(source)
+        reader = OnnxReader(model, Reading(ranges, options.outputs, options.state, options.dims, options.stream))
+        recorded = None if options.data is None else _take_in_data(reader, ranges, options)
+        program = reader.program()
+
+    # An output's range says how far learning may move it, and must not clip a model that does not learn.
+    fixed = simplify(program if "learn" in program.entries else _without_output_ranges(program))
+    fixed = fixed if options.learn else without_dead_neurons(fixed)
+    calibration = calibrate(fixed, options.horizon, recorded)
+    if reader is None:
+        checked = check_import(replace(fixed, entries=fixed.signal_entries), model, metadata_of(model)["entries"])
+    elif options.stream is None:
+        checked = check_import(fixed, reader.model, reader.entries)
+    else:
+        checked = _check_streaming(fixed, model, reader)
+
+    if options.learn:
+        outputs = dict(zip(program.step.outputs, fixed.step.outputs.values(), strict=True))
+        ranged = replace(fixed, entries={**fixed.entries, "step": replace(fixed.step, outputs=outputs)})
+        fixed = simplify(with_ekf(ranged, options.learn if isinstance(options.learn, Ekf) else None, calibration))
+        calibration = calibrate(fixed, options.horizon, recorded)
+    return Prepared(Analysis(fixed, calibration), model, ranges, recorded, checked)
+
+
+def _take_in_data(reader: OnnxReader, ranges: dict[str, Any], options: Options) -> Array:
+    """Read the recorded inputs, and let them set the ranges that nothing else has."""
+    assert options.data is not None
+    shapes = {name: reader.shapes[name] for name in reader.entries["step"]["inputs"]}
+    signals = [
+        Signal(name, shape, "input", labels=reader.described(name).get("labels", ())) for name, shape in shapes.items()
+    ]
+    recorded = read_inputs(
+        options.data, options.columns, [name for signal in signals for name in signal.element_names()]
+    )
+    for name, limits in ranges_from(recorded, {name: math.prod(shape) for name, shape in shapes.items()}).items():
+        if "low" not in reader.described(name):
+            ranges[name] = {**ranges.get(name, {}), **limits}
+    return recorded
+
+
+def _without_output_ranges(program: Program) -> Program:
+    def opened(entry: Entry) -> Entry:
+        return replace(entry, outputs={replace(signal, range=None): node for signal, node in entry.outputs.items()})
+
+    return replace(program, entries={name: opened(entry) for name, entry in program.entries.items()})
+
+
+def _check_streaming(program: Program, model: onnx.ModelProto, reader: OnnxReader) -> dict[str, Any]:
+    axis = reader.reading.stream
+    assert axis is not None
+    open_time = [
+        item.name
+        for item in reader.model.graph.input
+        if len(dims := item.type.tensor_type.shape.dim) > max(axis, 1) and dims[axis].dim_value < 1
+    ]
+    dims_by_name = {f"{name}:{axis}": CHECKED_WINDOW for name in open_time}
+    whole = OnnxReader(model, replace(reader.reading, stream=None, dims={**reader.reading.dims, **dims_by_name}))
+    windowed = _without_output_ranges(whole.program())
+    check_streaming(program, windowed, axis)
+    return check_import(windowed, whole.model, whole.entries)

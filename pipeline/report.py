@@ -1,0 +1,97 @@
+"""What a compile found, as data and as a page."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from ..codegen import operations as op
+from ..codegen.lowered.statements import KalmanUpdate, Port, flattened
+from ..firmware_templates import render
+from .precision import Choice, PrecisionSearch, percent
+
+
+def compile_report(
+    name: str,
+    search: PrecisionSearch,
+    choice: Choice,
+    import_check: dict[str, Any],
+    equivalence: dict[str, Any],
+    costs: dict[str, Any],
+) -> dict[str, Any]:
+    program, errors, step = search.analysis.program, choice.errors, choice.lowered.calls["step"]
+    assert step.outputs
+    layers = [
+        {"name": layer, "precision": "float32" if choice.wide is None else "int32" if layer in choice.wide else "int16"}
+        for layer in search.analysis.layers.names
+    ]
+    if choice.wide is not None:
+        harm = {layer: share for group, share in search.harm.items() for layer in group}
+        layers = [layer | {"error_at_16_bits": harm[layer["name"]]} for layer in layers]  # type: ignore[dict-item]
+    return {
+        "trimtab": version("trimtab"),
+        "name": name,
+        "target": choice.lowered.target,
+        "precision": " and ".join(sorted({layer["precision"] for layer in layers})),
+        "tolerance": search.tolerance,
+        "sample_time": program.sample_time,
+        "proved": _proved(choice),
+        "measured": {
+            "error": errors.share,
+            "worst_output": search.trial.names[int(errors.shares.argmax())],
+            "worst_layer": search.worst_layer(choice),
+            "samples": errors.samples,
+            "saturated_samples": errors.saturated,
+            "horizon": search.options.horizon if program.has_memory else None,
+            "import": import_check,
+            "equivalence": equivalence,
+        },
+        "costs": costs,
+        "inputs": _signals(step.inputs),
+        "outputs": [
+            signal | {"span": float(span), "error": float(share)}
+            for signal, span, share in zip(_signals(step.outputs), errors.span, errors.shares, strict=False)
+        ],
+        "layers": layers,
+        "learning": _learning(search, choice),
+    }
+
+
+def _proved(choice: Choice) -> list[str]:
+    proved = ["No table is read outside its bounds."]
+    if choice.wide is not None:
+        weights = ", and any weights within their bounds" if choice.lowered.buffers("banked") else ""
+        proved.insert(0, f"No integer operation overflows, for any input codes{weights}.")
+    return proved
+
+
+def _signals(port: Port) -> list[dict[str, Any]]:
+    coded = port.dtype != "float32"
+    return [
+        {"name": name, "unit": unit, "low": float(low), "high": float(high)}
+        | {"resolution": float(scale) if coded else None, "offset": float(offset) if coded else None}
+        for name, unit, low, high, scale, offset in zip(
+            port.names, port.units, port.low, port.high, port.scale, port.offset, strict=True
+        )
+    ]
+
+
+def _learning(search: PrecisionSearch, choice: Choice) -> dict[str, Any] | None:
+    statements = (statement for function in choice.lowered.functions.values() for statement in flattened(function.body))
+    settings = next((statement.settings for statement in statements if isinstance(statement, KalmanUpdate)), None)
+    if settings is None:
+        return None
+    learned = [node.label for node in search.analysis.program.step.nodes if node.operation is op.LEARNED_DENSE]
+    form = (
+        "full EKF"
+        if len(settings.blocks) == 1
+        else f"decoupled EKF, {len(settings.blocks)} blocks of up to {max(settings.blocks)}"
+    )
+    return {"form": form, "weights": settings.weights, "layers": learned}
+
+
+def report_page(report: Mapping[str, Any], plots: Mapping[str, bytes]) -> str:
+    images = {caption: base64.b64encode(png).decode() for caption, png in plots.items()}
+    return render("report.html.j2", **{"metrics": {}, "summary": "", **report}, plots=images, percent=percent)

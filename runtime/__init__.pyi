@@ -1,0 +1,9 @@
+from .f16 import F16 as F16
+from .logs import Log as Log
+from .logs import read_log as read_log
+from .logs import write_log as write_log
+from .runners import Result as Result
+from .runners import Runner as Runner
+from .toolchain import Compiler as Compiler
+from .toolchain import cross_compiler as cross_compiler
+from .toolchain import host_compiler as host_compiler

@@ -1,0 +1,173 @@
+"""Links C into a bare image, and runs it on an emulated core."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import capstone
+import unicorn
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.elffile import ELFFile
+from unicorn import arm_const, riscv_const
+
+from ..codegen import CheckError
+from ..firmware_templates import render
+from .timing import TIMING_MODELS
+from .toolchain import Compiler, cross_compiler
+
+FLASH, RAM, REGION = 0x1000_0000, 0x2000_0000, 0x400_0000
+STACK_TOP, STACK_BYTES, RETURN = RAM + REGION, 0x1_0000, FLASH + REGION - 16
+TIMEOUT_MICROSECONDS = 120_000_000
+_PAINT = b"\xa5"
+_ARM_CORES = {
+    "cortex-m0plus": arm_const.UC_CPU_ARM_CORTEX_M0,
+    "cortex-m3": arm_const.UC_CPU_ARM_CORTEX_M3,
+    "cortex-m4f": arm_const.UC_CPU_ARM_CORTEX_M4,
+    "cortex-m7": arm_const.UC_CPU_ARM_CORTEX_M7,
+    "cortex-m33": arm_const.UC_CPU_ARM_CORTEX_M33,
+}
+
+
+@dataclass(frozen=True)
+class Image:
+    target: str
+    compiler: str
+    sections: dict[int, bytes]  # by address
+    symbols: dict[str, int]
+    static_ram: int
+
+    @property
+    def flash(self) -> int:
+        return sum(map(len, self.sections.values()))
+
+    @classmethod
+    def link(
+        cls, target: str, files: Mapping[str, str], roots: Sequence[str], compiler: Compiler | None = None
+    ) -> Image:
+        """Only what the root functions use is kept."""
+        compiler = compiler or cross_compiler(target)
+        script = render("image.ld.j2", roots=roots, flash=FLASH, ram=RAM)
+        arguments = [
+            "-ffunction-sections",
+            "-fdata-sections",
+            "-Wl,--gc-sections",
+            f"-Wl,-e,{roots[0]}",
+            "-Wl,-T,image.ld",
+        ]
+        with compiler.build({**files, "image.ld": script}, arguments) as path, path.open("rb") as file:
+            elf = ELFFile(file)
+            placed = [s for s in elf.iter_sections() if s["sh_flags"] & SH_FLAGS.SHF_ALLOC and s["sh_size"]]
+            table = elf.get_section_by_name(".symtab").iter_symbols()
+            return cls(
+                target,
+                compiler.description,
+                {s["sh_addr"]: s.data() for s in placed if s["sh_type"] != "SHT_NOBITS"},
+                {symbol.name: symbol["st_value"] for symbol in table if symbol["st_shndx"] != "SHN_UNDEF"},
+                sum(s["sh_size"] for s in placed if s["sh_addr"] >= RAM),
+            )
+
+
+class Cost(NamedTuple):
+    instructions: int
+    cycles: int | None  # on cores that have a timing model
+    stack: int
+
+
+class Core:
+    """A metered core keeps the cost of each call in `costs`, and runs about a hundred times slower."""
+
+    def __init__(self, image: Image, metered: bool = False) -> None:
+        self.image, self.metered = image, metered
+        self.costs: list[Cost] = []
+        self.thumb = image.target in _ARM_CORES
+        if self.thumb:
+            self.machine = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB)
+            self.machine.ctl_set_cpu_model(_ARM_CORES[image.target])
+            self._decoder = capstone.Cs(
+                capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB | capstone.CS_MODE_MCLASS | capstone.CS_MODE_V8
+            )
+            self._sp, self._link, self._first = (
+                arm_const.UC_ARM_REG_SP,
+                arm_const.UC_ARM_REG_LR,
+                arm_const.UC_ARM_REG_R0,
+            )
+        else:
+            self.machine = unicorn.Uc(unicorn.UC_ARCH_RISCV, unicorn.UC_MODE_RISCV32)
+            self._decoder = capstone.Cs(capstone.CS_ARCH_RISCV, capstone.CS_MODE_RISCV32 | capstone.CS_MODE_RISCVC)
+            self._sp, self._link, self._first = (
+                riscv_const.UC_RISCV_REG_SP,
+                riscv_const.UC_RISCV_REG_RA,
+                riscv_const.UC_RISCV_REG_A0,
+            )
+        self.machine.mem_map(FLASH, REGION, unicorn.UC_PROT_READ | unicorn.UC_PROT_EXEC)
+        self.machine.mem_map(RAM, REGION, unicorn.UC_PROT_READ | unicorn.UC_PROT_WRITE)
+        for address, data in image.sections.items():
+            self.machine.mem_write(address, data)
+        self._model = TIMING_MODELS.get(image.target)
+        self._block_costs: dict[tuple[int, int], tuple[int, int]] = {}
+        self._visits: Counter[tuple[int, int]] = Counter()
+        self._taken = self._next = self._depth = 0
+        if metered:
+            self.machine.hook_add(unicorn.UC_HOOK_BLOCK, self._on_block)
+        if metered and image.target == "cortex-m0plus":
+            self.machine.hook_add(unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE, _refuse_unaligned)
+
+    def _on_block(self, machine: unicorn.Uc, address: int, size: int, _: object) -> None:
+        block = address, size
+        self._taken += address != self._next
+        self._next = address + size
+        self._visits[block] += 1
+        if self._visits[block] <= 2:  # a loop's later turns find the stack where its second did
+            self._depth = max(self._depth, STACK_TOP - machine.reg_read(self._sp))
+
+    def call(self, function: str, *arguments: int) -> int:
+        """Run a function to its return, and give what it returned."""
+        if self.metered:
+            self._visits.clear()
+            self._taken = self._next = self._depth = 0
+            self.machine.mem_write(STACK_TOP - STACK_BYTES, _PAINT * STACK_BYTES)
+        for k, argument in enumerate(arguments):
+            self.machine.reg_write(self._first + k, argument)
+        self.machine.reg_write(self._sp, STACK_TOP)
+        self.machine.reg_write(self._link, RETURN | self.thumb)
+        try:
+            self.machine.emu_start(self.image.symbols[function], RETURN, timeout=TIMEOUT_MICROSECONDS)
+        except (unicorn.UcError, KeyError) as error:
+            raise CheckError(f"{function} is missing or faults on the emulated {self.image.target}: {error}") from None
+        if self.machine.query(unicorn.UC_QUERY_TIMEOUT):
+            raise CheckError(f"{function} does not return on the emulated {self.image.target}.")
+        if self.metered:
+            self.costs.append(self._cost())
+        return int(self.machine.reg_read(self._first))
+
+    def read(self, address: int, size: int) -> bytes:
+        return bytes(self.machine.mem_read(address, size))
+
+    def write(self, address: int, data: bytes) -> None:
+        self.machine.mem_write(address, data)
+
+    def _cost(self) -> Cost:
+        costs = [(self._block_cost(*block), visits) for block, visits in self._visits.items()]
+        instructions, cycles = (sum(cost[k] * visits for cost, visits in costs) for k in (0, 1))
+        touched = len(self.read(STACK_TOP - STACK_BYTES, STACK_BYTES).lstrip(_PAINT))
+        return Cost(
+            instructions, cycles + self._taken * self._model.refill if self._model else None, max(touched, self._depth)
+        )
+
+    def _block_cost(self, address: int, size: int) -> tuple[int, int]:
+        if (address, size) not in self._block_costs:
+            code = list(self._decoder.disasm_lite(self.read(address, size), address))
+            if sum(length for _, length, _, _ in code) != size:
+                raise CheckError(f"cannot decode the instructions at {address:#x} to count them.")
+            cycles = self._model.block(instruction[2:] for instruction in code) if self._model else 0
+            self._block_costs[address, size] = len(code), cycles
+        return self._block_costs[address, size]
+
+
+def _refuse_unaligned(machine: unicorn.Uc, access: int, address: int, size: int, value: int, _: object) -> None:
+    """A real Cortex-M0+ faults here; the emulator would let it pass."""
+    if address % min(size, 4):
+        raise CheckError(f"the C makes an unaligned {size}-byte access, on which a Cortex-M0+ faults.")

@@ -1,0 +1,220 @@
+"""One interface to the four ways of running a program: float64, exact, host C and an emulated core."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import cffi
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..codegen import CheckError, InputError, Program, Status
+from ..codegen.emit import host_driver
+from ..codegen.graph import Array
+from ..codegen.lowered.exact import Exact
+from ..codegen.lowered.statements import Buffer, Lowered
+from ..codegen.reference import Reference
+from .emulator import RAM, REGION, Core, Image
+from .toolchain import Compiler, host_compiler
+
+LANES = 1024  # rows that a reference takes at once
+
+
+class Result(NamedTuple):
+    """One row for each call. A refused call's outputs are NaN."""
+
+    outputs: Array
+    status: Array
+
+
+class Runner(ABC):
+    """Arguments are physical values: one row for one call, or many rows for as many calls in turn."""
+
+    @abstractmethod
+    def reset(self) -> None: ...
+
+    @abstractmethod
+    def _call(self, entry: str, arguments: list[Array]) -> Result: ...
+
+    @abstractmethod
+    def _widths(self, entry: str) -> list[int]: ...
+
+    def call(self, entry: str, *arguments: ArrayLike) -> Result:
+        arrays, widths = [np.asarray(argument) for argument in arguments], self._widths(entry)
+        if [array.shape[-1:] for array in arrays] != [(width,) for width in widths] or len(
+            {a.shape[:-1] for a in arrays}
+        ) > 1:
+            raise InputError(f"'{entry}' takes rows of {widths} values, not arrays shaped {[a.shape for a in arrays]}.")
+        outputs, status = self._call(entry, [array.reshape(-1, array.shape[-1]) for array in arrays])
+        lead = arrays[0].shape[:-1]
+        return Result(outputs.reshape(*lead, outputs.shape[1]), status.reshape(lead))
+
+    def step(self, inputs: ArrayLike) -> Array:
+        return self.call("step", inputs).outputs
+
+    def learn(self, inputs: ArrayLike, target: ArrayLike) -> Array:
+        """Gives the status."""
+        return self.call("learn", inputs, target).status
+
+
+class ReferenceRunner(Runner):
+    def __init__(self, program: Program) -> None:
+        self.reference = Reference(program)
+
+    def reset(self) -> None:
+        self.reference.reset()
+
+    def _widths(self, entry: str) -> list[int]:
+        called = self.reference.program.entries[entry]
+        return [sum(node.size for node in called.inputs), *([called.target.size] if called.target else [])]
+
+    def _call(self, entry: str, arguments: list[Array]) -> Result:
+        called, rows = self.reference.program.entries[entry], np.hstack(arguments).astype(np.float64)
+        valid = np.isfinite(rows).all(axis=1)
+        outputs = np.full((len(rows), sum(signal.size for signal in called.outputs)), np.nan)
+        order, at_once = np.flatnonzero(valid), 1 if called.updates else LANES
+        for batch in (order[k : k + at_once] for k in range(0, len(order), at_once)):
+            outputs[batch] = self.reference.call(entry, rows[batch])
+        outside = (np.clip(rows, *called.box) != rows).any(axis=1)
+        return Result(outputs, np.where(valid, outside * Status.SATURATED, Status.INVALID_INPUT).astype(np.uint32))
+
+
+class CodeRunner(Runner):
+    """A runner of the lowered program, whose functions can also be called on their own codes."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered = lowered
+        self._layout = lowered.state_layout()
+
+    @abstractmethod
+    def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
+        """Call once for each row of the arrays, which are the function's parameters."""
+
+    @abstractmethod
+    def _state(self, buffer: Buffer) -> Array: ...
+
+    def raw(self, function: str, *arguments: ArrayLike) -> Result:
+        """A C function as firmware sees it. Results start as zeros."""
+        parameters = self.lowered.functions[function].parameters
+        given = zip(parameters, arguments, strict=False)
+        arrays = [np.ascontiguousarray(values, buffer.dtype).reshape(-1, buffer.size) for buffer, values in given]
+        rows, status = len(arrays[0]), np.zeros(len(arrays[0]), np.uint32)
+        results = [np.zeros((rows, buffer.size), buffer.dtype) for buffer in parameters if buffer.kind == "result"]
+        if len(arrays) + len(results) != len(parameters) or any(len(array) != rows for array in arrays):
+            raise InputError(f"'{function}' was not given one row of each of its arguments for every call.")
+        self._raw(function, arrays + results, status)
+        return Result(results[0] if results else np.zeros((rows, 0)), status)
+
+    def state(self) -> dict[str, Array]:
+        """What is kept between calls, as codes."""
+        return {buffer.name: self._state(buffer)[: buffer.size].copy() for buffer in self.lowered.buffers("state")}
+
+    def _widths(self, entry: str) -> list[int]:
+        return [buffer.size for buffer in self.lowered.functions[entry].parameters if buffer.kind == "argument"]
+
+    def _call(self, entry: str, arguments: list[Array]) -> Result:
+        call = self.lowered.calls[entry]
+        encoded = [self.raw(encoder, values) for encoder, values in zip(call.encoders, arguments, strict=True)]
+        codes, status = self.raw(entry, *(result.outputs for result in encoded))
+        for result in encoded:
+            status |= result.status
+        outputs = self.raw(call.decoder, codes).outputs if call.decoder else codes
+        outputs[status & Status.INVALID_INPUT != 0] = np.nan
+        return Result(outputs, status)
+
+
+class ExactRunner(CodeRunner):
+    def __init__(self, lowered: Lowered) -> None:
+        super().__init__(lowered)
+        self._exact = Exact(lowered)
+        self._in_turn = {name for name in lowered.functions if lowered.writes_state(name)}
+
+    def reset(self) -> None:
+        self._exact.reset()
+
+    def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
+        given, at_once = len(self._widths(function)), 1 if function in self._in_turn else LANES
+        for rows in (slice(k, k + at_once) for k in range(0, len(status), at_once)):
+            result, status[rows] = self._exact.call(function, *(array[rows] for array in arrays[:given]))
+            for array in arrays[given:]:
+                array[rows] = result
+
+    def _state(self, buffer: Buffer) -> Array:
+        return np.asarray(self._exact.memory[buffer][0])
+
+
+class HostRunner(CodeRunner):
+    """The C as it ships, compiled for this machine and called through cffi."""
+
+    def __init__(self, lowered: Lowered, name: str, files: Mapping[str, str], compiler: Compiler | None = None) -> None:
+        super().__init__(lowered)
+        self.compiler, self._ffi = compiler or host_compiler(), cffi.FFI()
+        self._whole = [call.name for call in lowered.calls.values() if call.outputs]
+        loops = [*(name for name in lowered.functions if name != "init"), *(f"whole_{name}" for name in self._whole)]
+        self._ffi.cdef(
+            "size_t trimtab__state_size(void); void trimtab__init(void *);"
+            + "".join(f"void trimtab__{loop}(void *, size_t, void *, void *, void *);" for loop in loops)
+        )
+        with self.compiler.build(
+            {**files, "trimtab-driver.c": host_driver(lowered, name)}, ["-shared", "-fPIC"]
+        ) as path:
+            self._library = self._ffi.dlopen(str(path))
+        if self._library.trimtab__state_size() != self._layout.itemsize:
+            raise CheckError(f"{name}_state is not the size that the stored program gives. Compile the model again.")
+        self._loops: dict[str, Any] = {loop: getattr(self._library, f"trimtab__{loop}") for loop in loops}
+        self._memory = np.zeros(1, self._layout)
+        self._pointer = self._ffi.from_buffer(self._memory)
+        self.reset()
+
+    def reset(self) -> None:
+        self._library.trimtab__init(self._pointer)
+
+    def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
+        share = self._ffi.from_buffer
+        self._loops[function](self._pointer, len(status), share(arrays[0]), share(arrays[-1]), share(status))
+
+    def _call(self, entry: str, arguments: list[Array]) -> Result:
+        outputs = self.lowered.calls[entry].outputs
+        if outputs is None:
+            return super()._call(entry, arguments)
+        inputs = np.ascontiguousarray(arguments[0], np.float32)
+        result = Result(np.empty((len(inputs), len(outputs.names)), np.float32), np.empty(len(inputs), np.uint32))
+        self._raw(f"whole_{entry}", [inputs, result.outputs], result.status)
+        return result
+
+    def _state(self, buffer: Buffer) -> Array:
+        return np.asarray(self._memory[0][buffer.name])
+
+
+class EmulatedRunner(CodeRunner):
+    """The cross-compiled image. If it is metered, `core.costs` holds the cost of every C call."""
+
+    STATE = RAM + REGION // 4
+
+    def __init__(self, lowered: Lowered, name: str, image: Image, metered: bool = False) -> None:
+        super().__init__(lowered)
+        self.name, self.core = name, Core(image, metered)
+        self.reset()
+
+    def reset(self) -> None:
+        self.core.write(self.STATE, b"\xcd" * self._layout.itemsize)  # so that a member that init misses would show
+        self.core.call(f"{self.name}_init", self.STATE)
+
+    def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
+        called = self.lowered.functions[function]
+        # Each array has no more than its natural alignment, which is all that the interface asks for.
+        places = [RAM + REGION // 4 * (2 + k) + array.itemsize for k, array in enumerate(arrays)]
+        for row in range(len(status)):
+            for array, place in zip(arrays, places, strict=True):
+                self.core.write(place, array[row].tobytes())
+            returned = self.core.call(f"{self.name}_{function}", *[self.STATE] * called.has_state, *places)
+            status[row] = returned if called.has_status else 0
+            if called.parameters[-1].kind == "result":
+                arrays[-1][row] = np.frombuffer(self.core.read(places[-1], arrays[-1][row].nbytes), arrays[-1].dtype)
+
+    def _state(self, buffer: Buffer) -> Array:
+        return np.asarray(
+            np.frombuffer(self.core.read(self.STATE, self._layout.itemsize), self._layout)[0][buffer.name]
+        )

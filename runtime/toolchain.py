@@ -1,0 +1,91 @@
+"""Finds C compilers and runs them. GNU's are preferred; zig comes with the package and serves for any that is missing."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from ..codegen import CheckError
+
+ZIG = (sys.executable, "-m", "ziglang", "cc")
+_ARM = "arm-none-eabi-gcc -mthumb"
+_HARD_FLOAT = "-mfloat-abi=hard -mfpu"
+# For each target: the GNU command, and zig's flags.
+_CROSS = {
+    "cortex-m0plus": (f"{_ARM} -mcpu=cortex-m0plus", "thumb-freestanding-eabi -mcpu=cortex_m0plus"),
+    "cortex-m3": (f"{_ARM} -mcpu=cortex-m3", "thumb-freestanding-eabi -mcpu=cortex_m3"),
+    "cortex-m4f": (
+        f"{_ARM} -mcpu=cortex-m4 {_HARD_FLOAT}=fpv4-sp-d16",
+        "thumb-freestanding-eabihf -mcpu=cortex_m4+vfp4d16sp",
+    ),
+    "cortex-m7": (
+        f"{_ARM} -mcpu=cortex-m7 {_HARD_FLOAT}=fpv5-sp-d16",
+        "thumb-freestanding-eabihf -mcpu=cortex_m7+fp_armv8d16sp",
+    ),
+    "cortex-m33": (
+        f"{_ARM} -mcpu=cortex-m33 {_HARD_FLOAT}=fpv5-sp-d16",
+        "thumb-freestanding-eabihf -mcpu=cortex_m33+dsp+fp_armv8d16sp",
+    ),
+    "rv32imac": (
+        "riscv64-unknown-elf-gcc -march=rv32imac -mabi=ilp32",
+        "riscv32-freestanding-none -mcpu=generic_rv32+m+a+c",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    flags: tuple[str, ...] = ("-O2",)
+    libraries: tuple[str, ...] = ()
+
+    def with_flags(self, *flags: str) -> Compiler:
+        return replace(self, flags=flags)
+
+    @property
+    def description(self) -> str:
+        zig = self.command[: len(ZIG)] == ZIG
+        name = "zig clang" if zig else Path(self.command[0]).name
+        return f"{name} {_version(ZIG if zig else self.command[:1])} {' '.join(self.flags)}"
+
+    @contextmanager
+    def build(self, files: Mapping[str, str], arguments: Sequence[str]) -> Iterator[Path]:
+        """Compile and link the .c files among `files`; the result lasts until the block ends."""
+        with tempfile.TemporaryDirectory(prefix="trimtab-", ignore_cleanup_errors=True) as folder:
+            for name, text in files.items():
+                Path(folder, name).write_text(text, encoding="utf-8", errors="surrogateescape")
+            sources = [name for name in files if name.endswith(".c")]
+            command = [*self.command, *self.flags, *arguments, *sources, *self.libraries, "-o", "linked.out"]
+            result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+            if result.returncode:
+                messages = "\n".join(result.stderr.strip().splitlines()[:20])
+                raise CheckError(f"the C does not build with {self.description}:\n{messages}")
+            yield Path(folder, "linked.out")
+
+
+@cache
+def _version(command: tuple[str, ...]) -> str:
+    return subprocess.run([*command, "-dumpversion"], capture_output=True, text=True, check=False).stdout.strip()
+
+
+def host_compiler(gnu: bool = True) -> Compiler:
+    return Compiler(("gcc",) if gnu and shutil.which("gcc") else ZIG)
+
+
+def can_emulate(target: str) -> bool:
+    return target in _CROSS
+
+
+def cross_compiler(target: str, gnu: bool = True) -> Compiler:
+    """The generated C needs no C library, so a GNU toolchain without one will do."""
+    command, zig_flags = (text.split() for text in _CROSS[target])
+    if gnu and shutil.which(command[0]):
+        return Compiler((*command, "-ffreestanding", "-nostdlib"), libraries=("-lgcc",))
+    return Compiler((*ZIG, "-target", *zig_flags, "-fno-sanitize=undefined"))
