@@ -4,5 +4,6 @@ from .build import Build
 from .checks import bench, verify
 from .compiling import compile_model
 from .options import Options
+from .simulate import Simulation, simulate
 
-__all__ = ["Build", "Options", "bench", "compile_model", "verify"]
+__all__ = ["Build", "Options", "Simulation", "bench", "compile_model", "simulate", "verify"]

@@ -82,6 +82,15 @@ class Log:
                 raise InputError(f"Column '{self.names[index]}' of '{self.source}' {fault}")
         return self.values[:, indices]
 
+    def check_units(self, keys: Sequence[ColumnKey], expected: Sequence[str]) -> None:
+        """Raise if a column states another unit than the one expected. A missing unit matches any."""
+        for index, unit in zip(map(self.index, keys), expected, strict=True):
+            if unit and self.units[index] and _plain(unit) != _plain(self.units[index]):
+                raise InputError(
+                    f"Column '{self.names[index]}' of '{self.source}' is in {self.units[index]}, where {unit} is "
+                    "expected. Convert it, or correct its heading."
+                )
+
 
 def read_log(path: str | Path, *, sheet: str | None = None) -> Log:
     """Read a delimited text table, an .xlsx workbook or a MAT-file. Unnamed columns become column1, column2..."""

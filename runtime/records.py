@@ -55,9 +55,9 @@ def read_timeline(log: Log, signals: Sequence[ColumnKey], time: ColumnKey | None
     jitter = (neighbour > 0) & (steps + neighbour < (_GAP + 1) * typical)
     breaks[1:] = np.isnan(steps) | (steps < 0) | ((steps > _GAP * typical) & ~jitter)
     if breaks.any():
-        notes.append(f"'{name}' of '{log.source}' jumps at {_list_rows(log.rows[breaks])}; the record is split there.")
+        notes.append(f"'{name}' of '{log.source}' jumps at {list_rows(log.rows[breaks])}; the record is split there.")
     if (steps == 0).any():
-        repeats = _list_rows(log.rows[1:][steps == 0])
+        repeats = list_rows(log.rows[1:][steps == 0])
         notes.append(f"'{name}' of '{log.source}' repeats at {repeats}; the rows are taken as evenly spaced.")
     unit = (log.units[column] or re.split(r"[ _/]", name)[-1]).casefold()
     scale = 1.0 if column in log.date_columns else _SECONDS_PER_UNIT.get(unit)
@@ -76,7 +76,7 @@ def split_records(
     empty = np.isnan(log.select(signals))
     timeline = read_timeline(log, signals, time)
     notes = [
-        f"'{log.names[log.index(key)]}' of '{log.source}' is empty at {_list_rows(log.rows[cells])}; "
+        f"'{log.names[log.index(key)]}' of '{log.source}' is empty at {list_rows(log.rows[cells])}; "
         "the record is split there."
         for key, cells in zip(signals, empty.T, strict=True)
         if cells.any()
@@ -107,6 +107,6 @@ def _evenness(clock: NDArray[np.float64]) -> float:
     return float(np.mean(np.abs(steps / np.median(rising) - 1) < _GAP - 1)) if len(rising) else 0.0
 
 
-def _list_rows(rows: NDArray[np.int64]) -> str:
+def list_rows(rows: NDArray[np.int64]) -> str:
     more = f" and {len(rows) - 3} more" if len(rows) > 3 else ""
     return f"row{'s' if len(rows) > 1 else ''} {', '.join(map(str, rows[:3]))}{more}"

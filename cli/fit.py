@@ -1,0 +1,58 @@
+"""trimtab fit"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .columns import Sheet, Time, column_list, refuse_to_replace
+from .printing import progress_printer
+
+
+def fit(
+    logs: Annotated[list[Path], Argument(metavar="LOG...", help="Text tables, .xlsx or .mat files.")],
+    inputs: Annotated[str, Option(metavar="A,B", help="Columns, by name or by number from 1.")],
+    outputs: Annotated[str, Option(metavar="C,D", help="Columns, by name or by number from 1.")],
+    output: Annotated[Path, Option("-o", "--output", metavar="MODEL.onnx", help="Plots go to MODEL.fit.html.")],
+    seed: Annotated[int, Option(min=0)] = 0,
+    model: Annotated[str, Option(help="auto, linear, narx, state-space, gru or graybox.")] = "auto",
+    equations: Annotated[Path | None, Option(metavar="FILE.py", help="Run this file for a gray box.")] = None,
+    max_weights: Annotated[int, Option(min=1, help="The most weights that the model may have.")] = 600,
+    effort: Annotated[float, Option(help="Scales the length of the search.")] = 1.0,
+    time: Time = None,
+    sample_time: Annotated[float | None, Option(metavar="SECONDS", help="[default: from the time column]")] = None,
+    sheet: Sheet = None,
+) -> None:
+    """Learn a dynamic model from logs, and write it as ONNX."""
+    from ..runtime.logs import read_log
+
+    refuse_to_replace(output, [*logs, *([equations] if equations else [])])
+    tables = [read_log(path, sheet=sheet) for path in logs]
+    for table in tables:  # before the wait for PyTorch
+        table.select([*column_list(inputs), *column_list(outputs)])
+
+    from ..train import fit_report, fitting, graybox
+
+    show = progress_printer()
+    result = fitting.fit(
+        tables,
+        column_list(inputs),
+        column_list(outputs),
+        model=model,
+        equations=graybox.load_equations(equations) if equations else None,
+        seed=seed,
+        max_weights=max_weights,
+        effort=effort,
+        time=time,
+        sample_time=sample_time,
+        progress=lambda step, share: show(f"{share:4.0%}  {step}"),
+    )
+    page = output.with_suffix(".fit.html")
+    result.model.save(output)
+    fit_report.write_fit_report(result, page)
+    print(*fit_report.summary(result), "", sep="\n")
+    table_rows = fit_report.error_table(result)
+    widths = [max(map(len, column)) for column in zip(*table_rows, strict=True)]
+    for row in table_rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(f"\nWrote {output} and {page}")

@@ -1,0 +1,35 @@
+"""trimtab simulate"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .columns import Sheet, Time, column_list, refuse_to_replace
+
+
+def simulate(
+    model: Annotated[Path, Argument(metavar="MODEL.onnx|DIR", help="A model from fit, or a build of one.")],
+    log: Annotated[Path, Argument(metavar="LOG")],
+    output: Annotated[Path, Option("-o", "--output", metavar="PREDICTED.csv")],
+    warmup: Annotated[int, Option(min=0, metavar="N", help="Rows whose measured outputs prime the model.")] = 50,
+    inputs: Annotated[str, Option(metavar="A,B", help="The log's columns, if named unlike the model's.")] = "",
+    outputs: Annotated[str, Option(metavar="C,D", help="The same for the outputs.")] = "",
+    time: Time = None,
+    sheet: Sheet = None,
+) -> None:
+    """Prime a fitted model with the start of a log, then run it free."""
+    from .. import pipeline
+    from ..runtime.logs import read_log
+
+    refuse_to_replace(output, [model, log])
+    table = read_log(log, sheet=sheet)
+    run = pipeline.simulate(model, table, warmup, inputs=column_list(inputs), outputs=column_list(outputs), time=time)
+    run.save(output)
+    for note in run.notes:
+        print(f"warning: {note}", file=sys.stderr)
+    if run.rmse is not None:
+        for name, rmse, unit in zip(run.names, run.rmse, run.units, strict=True):
+            print(f"Free-run RMSE of {name}: {rmse:.4g} {unit}".rstrip())
+    print(f"Wrote {len(run.predicted):,} rows to {output}")

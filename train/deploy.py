@@ -1,0 +1,134 @@
+"""A committee of fitted models as one ONNX step function, with all that the compiler needs in its metadata."""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from ..codegen import InputError
+from .dataset import Dataset, Signals
+from .export import to_onnx
+from .layers import Clip, Scaling, dense
+from .model import Model
+
+_TRAINED_SLACK = 0.05  # of the span, so that noise on an input at its edge is not flagged
+
+
+class Member(torch.nn.Module):
+    """One model's output, its next state running free, and its next state when primed."""
+
+    def __init__(self, model: Model, inputs: int) -> None:
+        super().__init__()
+        self.cell = model.dynamics.module(model.weights)
+        self.observer = dense(model.gain)
+        self.clip_state, self.clip_output = Clip(model.state_limits), Clip(model.output_limits)
+        self.columns = torch.nn.Buffer(torch.tensor(model.taps[:, 0] * inputs + model.taps[:, 1]))
+        self.inputs = inputs
+
+    def forward(
+        self, state: torch.Tensor, line: torch.Tensor, steady: torch.Tensor, measured: torch.Tensor, fresh: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        proposed, output = self.cell(state, line.index_select(1, self.columns))
+        guess = self.clip_state(self.cell.start(line[:, : self.inputs], measured))
+        tracked, expected = self.cell(torch.where(fresh, guess, state), steady.index_select(1, self.columns))
+        primed = tracked + self.observer(measured - expected)
+        return self.clip_output(output), self.clip_state(proposed), self.clip_state(primed)
+
+
+class Committee(torch.nn.Module):
+    """The state is a flag that is set until the first call, the past inputs (newest first), and each member's own.
+
+    A second state, `last_input`, is never read. Its range is the one trained on, so the C reports an input outside
+    that range as a saturation, while the model itself extrapolates as far as its wider limits.
+    """
+
+    def __init__(self, models: Sequence[Model], data: Dataset) -> None:
+        super().__init__()
+        self.inputs = Scaling(data.inputs.mean, data.inputs.deviation)
+        self.outputs = Scaling(data.outputs.mean, data.outputs.deviation)
+        self.clip_inputs, self.clip_measured = Clip(data.inputs.limits), Clip(data.outputs.limits)
+        self.members = torch.nn.ModuleList(Member(model, len(data.inputs)) for model in models)
+        self.delays = max(int(model.taps[:, 0].max()) for model in models)
+        self.sizes = [1, self.delays * len(data.inputs), *(model.gain.shape[1] for model in models)]
+
+    def forward(
+        self, u: torch.Tensor, measured: torch.Tensor, state: torch.Tensor, last_input: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        limited = self.clip_inputs(u)
+        u = self.inputs.standardise(limited)
+        measured = self.outputs.standardise(self.clip_measured(measured))
+        edges = np.cumsum([0, *self.sizes]).tolist()
+        flag, past, *states = (state[:, start:stop] for start, stop in pairwise(edges))
+        fresh, cleared = flag > 0.5, torch.zeros_like(flag)
+        # The first priming sample stands for all the inputs before it.
+        line = steady = u
+        if self.delays:
+            line = torch.cat([u, past], dim=1)
+            steady = torch.cat([u, torch.where(fresh, torch.cat([u] * self.delays, dim=1), past)], dim=1)
+        results = [member(own, line, steady, measured, fresh) for member, own in zip(self.members, states, strict=True)]
+        outputs, free, primed = zip(*results, strict=True)
+
+        def join(inputs: torch.Tensor, own: Sequence[torch.Tensor]) -> torch.Tensor:
+            return torch.cat([cleared, *([inputs[:, : self.sizes[1]]] if self.delays else []), *own], dim=1)
+
+        return self.outputs.physical(_trimmed_mean(outputs)), join(line, free), join(steady, primed), limited
+
+
+def committee_to_onnx(models: Sequence[Model], data: Dataset, tolerance: float) -> onnx.ModelProto:
+    committee = Committee(models, data).float()
+    first_input, first_output = data.inputs.values[:1], data.outputs.values[:1]
+    past_limits = np.tile(data.inputs.standardise(data.inputs.limits), committee.delays)
+    limits = np.hstack([[[0.0], [1.0]], past_limits, *(model.state_limits for model in models)])
+    # Without priming, the model starts as the log did.
+    starts = [model.dynamics.start(first_input, first_output) for model in models]
+    initial = np.clip(np.hstack([[[1.0]], np.tile(first_input, committee.delays), *starts])[0], *limits)
+    trained = data.inputs.seen + _TRAINED_SLACK * np.outer([-1, 1], np.ptp(data.inputs.seen, axis=0))
+    watch = {"last_input": "next_last_input"}
+    metadata = {
+        "version": 1,
+        "sample_time": data.sample_time,
+        "tolerance": tolerance,
+        "signals": {
+            "u": _describe(data.inputs),
+            "measured": _describe(data.outputs),
+            "y": {"units": data.outputs.units, "labels": data.outputs.names},
+            "state": {"low": limits[0].tolist(), "high": limits[1].tolist(), "initial": initial.tolist()},
+            "last_input": {
+                "low": trained[0].tolist(),
+                "high": trained[1].tolist(),
+                "initial": data.inputs.mean.tolist(),
+            },
+        },
+        "entries": {
+            "step": {"inputs": ["u"], "outputs": ["y"], "updates": {"state": "next_state"} | watch},
+            "prime": {"inputs": ["u", "measured"], "outputs": [], "updates": {"state": "primed_state"} | watch},
+        },
+    }
+    examples = [torch.zeros(1, size) for size in (len(data.inputs), len(data.outputs), len(initial), len(data.inputs))]
+    try:
+        return to_onnx(
+            committee,
+            examples,
+            input_names=["u", "measured", "state", "last_input"],
+            output_names=["y", "next_state", "primed_state", "next_last_input"],
+            metadata=metadata,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise InputError(f"PyTorch cannot export the equations to ONNX: {cause}. Use simpler operations.") from error
+
+
+def _describe(signals: Signals) -> dict[str, Any]:
+    low, high = signals.limits.tolist()
+    return {"low": low, "high": high, "units": signals.units, "labels": signals.names}
+
+
+def _trimmed_mean(values: Sequence[torch.Tensor]) -> torch.Tensor:
+    total = reduce(torch.add, values)
+    if len(values) <= 2:
+        return total / len(values)
+    return (total - reduce(torch.maximum, values) - reduce(torch.minimum, values)) / (len(values) - 2)

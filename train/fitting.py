@@ -1,0 +1,194 @@
+"""From logs to a fitted model, in one call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+
+from ..codegen import InputError
+from ..runtime.files import write_whole
+from ..runtime.logs import ColumnKey, Log, read_log
+from .covering import Coverage, coverage
+from .dataset import Array, Dataset, gather
+from .deploy import committee_to_onnx
+from .graybox import Equations, GrayBoxCell, gray_box
+from .model import Model
+from .search import Search, choose_horizon
+from .segments import NOTHING, Segments
+from .selection import (
+    beats_linear,
+    choose_committee,
+    choose_linear,
+    combine,
+    held_out_errors,
+    refit,
+    unfamiliar_inputs,
+)
+from .validation import Fold, Trial, free_run_errors, make_fold, make_folds
+
+MODEL_KINDS = ("auto", "linear", "narx", "state-space", "gru", "graybox")
+
+_SEARCH_EFFORT = 45.0
+_REFIT_EFFORT = 25.0
+# An independent error of this share of the RMSE adds under 5% to it, even if it is at its worst all the time.
+_ROUNDING_SHARE = 0.3
+
+
+@dataclass(frozen=True, eq=False)
+class FittedModel:
+    """One model, or a committee whose members each run free. The errors are per output, in physical units."""
+
+    labels: tuple[str, ...]
+    members: tuple[Model, ...]
+    data: Dataset
+    held_out_rmse: Array
+    training_rmse: Array
+
+    @property
+    def weights(self) -> int:
+        return sum(len(member.parameters) for member in self.members)
+
+    @property
+    def tolerance(self) -> float:
+        """The share of span that fixed point may cost."""
+        rmse = np.minimum(self.held_out_rmse, self.training_rmse)
+        return float(np.clip(np.min(_ROUNDING_SHARE * rmse / np.ptp(self.data.outputs.limits, axis=0)), 1e-5, 1e-2))
+
+    @property
+    def equations(self) -> Equations:
+        """A gray box's equations with their fitted parameters, in float64."""
+        cell = self.members[0].dynamics.module(self.members[0].weights)
+        if not isinstance(cell, GrayBoxCell):
+            raise InputError("Only a gray box has equations. Fit with equations=... to get one.")
+        return cell.equations
+
+    def predict(self, segments: Segments) -> Array:
+        return self.data.outputs.physical(combine([member.run(segments).outputs for member in self.members]))
+
+    def save(self, path: str | Path) -> Path:
+        """Write an ONNX file that `trimtab compile` takes with no further options."""
+        write_whole(path, committee_to_onnx(self.members, self.data, self.tolerance).SerializeToString())
+        return Path(path)
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    model: FittedModel
+    baseline: FittedModel  # the best linear model, fitted and chosen with the same care
+    trials: tuple[Trial, ...]
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        """How well the samples fill the box that the inputs and outputs span."""
+        both = self.model.data.inputs, self.model.data.outputs
+        samples = np.hstack([signals.physical(signals.values) for signals in both])
+        low, high = np.hstack([signals.seen for signals in both])
+        return coverage(samples, low, high)
+
+
+def fit(
+    logs: str | Path | Log | Sequence[str | Path | Log],
+    inputs: Sequence[ColumnKey],
+    outputs: Sequence[ColumnKey],
+    *,
+    model: str = "auto",
+    equations: Equations | None = None,
+    seed: int = 0,
+    max_weights: int = 600,
+    effort: float = 1.0,
+    time: ColumnKey | None = None,
+    sample_time: float | None = None,
+    progress: Callable[[str, float], None] = lambda step, share: None,
+) -> Fit:
+    """Learn how `outputs` respond to `inputs`, choosing everything by cross-validation on these logs.
+
+    `model` is one of `MODEL_KINDS`; "auto" takes the best of linear, NARX and state-space, or the gray box if
+    `equations` is given. `effort` scales the length of the search. `progress` gets each step and the share done.
+    """
+    kind = "graybox" if model == "auto" and equations is not None else model
+    _check_options(kind, equations, seed, effort)
+    sources = [logs] if isinstance(logs, str | Path | Log) else logs
+    data = gather(
+        [log if isinstance(log, Log) else read_log(log) for log in sources], inputs, outputs, time, sample_time
+    )
+    random = np.random.default_rng(seed)
+    cell = None if equations is None else gray_box(equations, data, np.random.default_rng(seed))
+    if cell and len(cell.parameters) > max_weights:
+        raise InputError(f"The equations have {len(cell.parameters)} weights. Raise --max-weights from {max_weights}.")
+
+    with _one_thread():
+        horizon = choose_horizon(data, random)
+        folds, whole = make_folds(data, horizon, random), make_fold(data, NOTHING, horizon, random)
+        unfamiliar = unfamiliar_inputs(data)
+        search = Search(
+            data,
+            folds,
+            max_weights,
+            effort * _SEARCH_EFFORT,
+            random,
+            lambda trial, done: progress(trial.label, 0.8 * done),
+        )
+        linear = _require(search.try_linear(), "linear", max_weights)
+        best_linear = choose_linear(linear, folds, unfamiliar)
+        baseline = fitted = _finish([best_linear], whole, effort / 10, random)
+        others: list[Trial] = []
+        if cell:
+            progress("gray box", 0.3)
+            others = [search.try_cell("gray box", cell)]
+        elif kind == "gru":
+            others = _require(search.try_grus(), kind, max_weights)
+        elif kind == "auto":
+            others = search.try_networks(["narx", "state-space"])
+        elif kind != "linear":
+            others = _require(search.try_networks([kind]), kind, max_weights)
+        if others:
+            committee = choose_committee(others, max_weights, len(data))
+            if kind != "auto" or beats_linear(committee, best_linear, folds, unfamiliar):
+                progress("fitting the chosen model to all the data", 0.8)
+                fitted = _finish(committee, whole, effort, random)
+    progress("done", 1.0)
+    return Fit(fitted, baseline, (*linear, *others))
+
+
+def _finish(committee: list[Trial], whole: Fold, effort: float, random: np.random.Generator) -> FittedModel:
+    data = whole.training.data
+    members = tuple(refit(trial, whole, effort * _REFIT_EFFORT / len(committee), random) for trial in committee)
+    held_out = np.concatenate(held_out_errors(committee))
+    training = combine([free_run_errors(member, whole.scoring) for member in members])
+    rmse = [data.outputs.deviation * np.sqrt(np.mean(errors**2, axis=0)) for errors in (held_out, training)]
+    return FittedModel(tuple(trial.label for trial in committee), members, data, *rmse)
+
+
+def _check_options(kind: str, equations: Equations | None, seed: int, effort: float) -> None:
+    if kind not in MODEL_KINDS:
+        raise InputError(f"There is no model kind '{kind}'. Choose from {', '.join(MODEL_KINDS)}.")
+    if (kind == "graybox") != (equations is not None):
+        raise InputError("A gray box needs --equations, and no other kind takes them. Give both or neither.")
+    if seed < 0 or not 0 < effort < np.inf:
+        raise InputError(f"Got seed {seed} and effort {effort:g}. The seed must be 0 or more, the effort above 0.")
+
+
+def _require(trials: list[Trial], kind: str, max_weights: int) -> list[Trial]:
+    if not trials:
+        raise InputError(
+            f"No {kind} model of these signals fits within {max_weights} weights and the rows at hand. "
+            "Raise --max-weights, use fewer columns, or record longer unbroken stretches."
+        )
+    return trials
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The matrices are too small to gain from threads, and one thread gives the same sums on any number of cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1):
+            yield
+    finally:
+        torch.set_num_threads(threads)

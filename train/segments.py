@@ -1,0 +1,89 @@
+"""Batches of stretches of a data set, each primed with measured outputs and then run free."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .dataset import Array, Dataset, Indices
+
+WARMUP = 50
+NOTHING = slice(0, 0)
+_SHORTEST_WARMUP = 5
+_MOST_OVERLAP = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """The arrays are indexed by time and then by segment. Short segments are padded, and padding is not scored."""
+
+    data: Dataset
+    rows: Indices
+    primed: NDArray[np.bool_]
+    scored: NDArray[np.bool_]
+
+    @property
+    def measured(self) -> Array:
+        return self.data.outputs.values[self.rows]
+
+
+def for_training(data: Dataset, held_out: slice, horizon: int, samples: int, random: np.random.Generator) -> Segments:
+    """About `samples` rows in segments that run free for about `horizon`, overlapping where the data is short.
+
+    A segment may run through the rows `held_out`, but their outputs neither prime nor score it.
+    Warm-ups differ in length, so that the observer has to converge and cannot be tuned to one length.
+    """
+    warmup = min(usual_warmup(data), horizon)
+    length = horizon + warmup
+    stride = int(np.clip(length * len(data) / samples, length / _MOST_OVERLAP, horizon))
+    spans = []
+    for piece in without(data.records, held_out):
+        record = data.record_of(piece.start)
+        last = max(piece.start, min(piece.stop - warmup - stride // 2, record.stop - length // 2))
+        for start in np.linspace(piece.start, last, -(-(last - piece.start) // stride) + 1).astype(int):
+            primed = _SHORTEST_WARMUP if start == record.start else random.integers(warmup // 3, warmup + 1)
+            free = min(start + primed, (start + piece.stop) // 2)
+            spans.append((start, free, min(start + length, record.stop)))
+    segments = _batch(data, spans, samples)
+    return replace(segments, scored=segments.scored & ~_within(segments.rows, held_out))
+
+
+def for_scoring(data: Dataset, block: slice, horizon: int, samples: int, leads: Sequence[int] = (0,)) -> Segments:
+    """Free runs that tile `block`, once for each of `leads`: how many rows before it they have been running free."""
+    spans = []
+    for record in data.records:
+        warmup = min(usual_warmup(data), (record.stop - record.start) // 2)
+        stop = min(block.stop, record.stop)
+        for lead in leads if max(block.start, record.start + warmup) < stop else ():
+            first = max(block.start - lead, record.start + warmup)
+            edges = np.linspace(first, stop, -(-(stop - first) // horizon) + 1).astype(int)
+            spans += [(start - warmup, start, end) for start, end in pairwise(edges) if end > block.start]
+    segments = _batch(data, spans, samples)
+    return replace(segments, scored=segments.scored & _within(segments.rows, block))
+
+
+def usual_warmup(data: Dataset) -> int:
+    return min(WARMUP, len(data) // 8)
+
+
+def without(records: Sequence[slice], block: slice) -> list[slice]:
+    """What is left of `records` when `block` is held out."""
+    before = [slice(record.start, min(record.stop, block.start)) for record in records]
+    after = [slice(max(record.start, block.stop), record.stop) for record in records]
+    return [piece for piece in before + after if piece.stop - piece.start > 2 * _SHORTEST_WARMUP]
+
+
+def _within(rows: Indices, block: slice) -> NDArray[np.bool_]:
+    return np.asarray((rows >= block.start) & (rows < block.stop))
+
+
+def _batch(data: Dataset, spans: Sequence[tuple[int, ...]], samples: int) -> Segments:
+    """Each span is (first primed row, first free row, stop). Keeps an even spread of them."""
+    table = np.array(spans)
+    length = int((table[:, 2] - table[:, 0]).max())
+    count = min(len(table), -(-samples // length))
+    start, free, stop = table[np.linspace(0, len(table) - 1, count).round().astype(int)].T
+    rows = start + np.arange(length)[:, None]
+    return Segments(data, np.minimum(rows, stop - 1), rows < free, (rows >= free) & (rows < stop))

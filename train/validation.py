@@ -1,0 +1,121 @@
+"""Blocked cross-validation on the training data."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from .dataset import Array, Dataset
+from .levenberg import train
+from .model import Model
+from .segments import NOTHING, Segments, for_scoring, for_training, without
+
+USUAL_HORIZON = 200
+_SHORT_HORIZON = 30
+_BLOCKS = 6
+_LONGEST_SCORED_RUN = 6000
+_MOST_SCORED_ROWS = 20_000
+_GIVE_UP = 1.2  # a path is left once its error has risen this far above its best
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    pieces: list[slice]  # the rows that may be fitted
+    lead_in: list[Segments]  # shorter horizons, which have fewer local minima
+    training: Segments
+    scoring: Segments
+    horizon: int
+
+
+class Stage(NamedTuple):
+    model: Model
+    decay: float
+    may_stop: bool = True  # false while later stages could still do much better than this one
+
+
+Path = Callable[[Fold], Iterator[Stage]]
+"""Fits one structure to a fold, yielding ever less regularised models."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """The best stage of a path, with its model and its held-out errors on each fold."""
+
+    label: str
+    path: Path
+    index: int
+    stages: dict[Fold, Stage]
+    errors: list[Array]
+    work: float = 0.0
+
+    @property
+    def size(self) -> int:
+        return len(next(iter(self.stages.values())).model.parameters)
+
+    @property
+    def score(self) -> float:
+        return score(self.errors)
+
+    def stage(self, fold: Fold) -> Stage:
+        """This stage on any fold, such as one with nothing held out."""
+        if fold not in self.stages:
+            self.stages[fold] = next(islice(self.path(fold), self.index, None))
+        return self.stages[fold]
+
+
+def make_folds(data: Dataset, horizon: int, random: np.random.Generator) -> list[Fold]:
+    """A short log holds out each block in turn. A longer one needs fewer turns for as sure an answer."""
+    values = len(data) * len(data.outputs)
+    count = _BLOCKS if values <= 2500 else 3 if values <= 10_000 else 2
+    chosen = [(2 * index + 1) * _BLOCKS // (2 * count) for index in range(count)]
+    blocks = [slice(len(data) * index // _BLOCKS, len(data) * (index + 1) // _BLOCKS) for index in chosen]
+    return [make_fold(data, block, horizon, random) for block in blocks]
+
+
+def make_fold(data: Dataset, block: slice, horizon: int, random: np.random.Generator) -> Fold:
+    """Holds out `block`. With `NOTHING` held out, it scores the rows that it trains on."""
+    # Several outputs make a step dearer, which leaves room for less overlap.
+    samples = max(min(len(data) * 3 // 2, 4000), 3000 // len(data.outputs), 6 * horizon * (horizon > 1000))
+    lead_in = [_SHORT_HORIZON, *([USUAL_HORIZON] if horizon > 2 * USUAL_HORIZON else [])]
+    scored = slice(0, len(data)) if block is NOTHING else block
+    # Runs that start well before a short block show the drift that the block alone would hide.
+    leads = (0, horizon // 2, horizon) if scored.stop - scored.start < 2 * horizon else (0,)
+    return Fold(
+        without(data.records, block),
+        [for_training(data, block, short, min(samples, 4000), random) for short in lead_in],
+        for_training(data, block, horizon, samples, random),
+        for_scoring(data, scored, _LONGEST_SCORED_RUN, _MOST_SCORED_ROWS, leads),
+        horizon,
+    )
+
+
+def relax(model: Model, fold: Fold, decays: Sequence[float], iterations: int = 15) -> Iterator[Stage]:
+    """Follow `decays` from strong to weak, each fit starting from the last."""
+    for decay in decays:
+        model = train(model, fold.training, decay, iterations)
+        yield Stage(model, decay)
+
+
+def cross_validate(label: str, path: Path, folds: Sequence[Fold]) -> Trial:
+    """Of stages that score about the same, the earliest wins."""
+    trials: list[Trial] = []
+    for index, stages in enumerate(zip(*map(path, folds), strict=True)):
+        errors = [free_run_errors(stage.model, fold.scoring) for stage, fold in zip(stages, folds, strict=True)]
+        trials.append(Trial(label, path, index, dict(zip(folds, stages, strict=True)), errors))
+        best = min(trial.score for trial in trials)
+        if stages[0].may_stop and trials[-1].score > _GIVE_UP * best:
+            break
+    chosen = next(trial for trial in trials if trial.score <= 1.005 * best)
+    return replace(chosen, work=sum(stage.model.work for stage in stages))
+
+
+def free_run_errors(model: Model, segments: Segments) -> Array:
+    with np.errstate(all="ignore"):
+        return np.nan_to_num((model.run(segments).outputs - segments.measured)[segments.scored], nan=1e6)
+
+
+def score(errors: Sequence[Array]) -> float:
+    """Standardised RMSE: the geometric mean over the outputs, then the mean over the folds."""
+    return float(np.mean([np.exp(np.log(np.mean(fold**2, axis=0) + 1e-12).mean() / 2) for fold in errors]))
