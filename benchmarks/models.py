@@ -40,8 +40,10 @@ def error_against_onnxruntime(build, path, needs, seed=2024):
             for name, update in reader.entries["step"]["updates"].items():
                 feeds[name] = results[update].reshape(reader.shapes[name])
             theirs.append(np.concatenate([results[signal.name].ravel() for signal in step.outputs]))
-    span = np.ptp(theirs, axis=0)
-    return float(np.max(np.abs(np.vstack(ours) - theirs).max(axis=0) / np.where(span > 0, span, 1)))
+    # Where an output barely moves, the report's floor on its span applies.
+    floor = np.array([output["span"] for output in build.report["outputs"]])
+    span = np.where(np.ptp(theirs, axis=0) > floor / 4, np.ptp(theirs, axis=0), floor)
+    return float(np.max(np.abs(np.vstack(ours) - theirs) / span))
 
 
 def row_for(path, target, **options):

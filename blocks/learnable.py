@@ -51,7 +51,8 @@ def make_learnable(program: Program, calibration: Calibration, layers: Sequence[
         outputs[replace(signal, range=reach)] = node
         stretch = max(stretch, float(np.max(np.abs(np.array(reach) - now.middle) / default.radius)))
     feeding = set(schedule(layer.operands[0] for layer in layers))
-    weights, deviations = [], []
+    weights: list[Node] = []
+    deviations = []
 
     def learn(old: Node, node: Node) -> Node:
         if old not in layers:

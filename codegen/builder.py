@@ -220,7 +220,7 @@ def stack(operands: Sequence[Operand], axis: int = 0) -> Value:
 
 
 def reduce(build: Callable[[Node, int], Node], x: Value, axis: int | Sequence[int] | None, keepdims: bool) -> Value:
-    axes = np.lib.array_utils.normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)  # type: ignore[arg-type]
+    axes = np.lib.array_utils.normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     kept = [k for k in range(x.ndim) if k not in axes]
     width = math.prod(x.shape[k] for k in axes)
     if x.size == 0:

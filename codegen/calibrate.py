@@ -10,7 +10,7 @@ import numpy as np
 
 from . import operations as op
 from . import sampling
-from .curves import CURVE
+from .curves import CURVE, EXP, SIGMOID
 from .derive import pull_back
 from .errors import InputError
 from .graph import Array, Interval, Node
@@ -110,6 +110,21 @@ def _run_free(
                 found.observe(state, reference.state[state])
 
 
+def settled_states(program: Program, horizon: int) -> dict[Node, Interval]:
+    """The range of each state that goes little further in two horizons than in one."""
+    reference, history = Reference(program), []
+    for arguments in sampling.held_steps(program.step.box, 24, 2 * horizon, np.random.default_rng(0)):
+        reference.call("step", arguments)
+        history.append({state: (held.min(axis=0), held.max(axis=0)) for state, held in reference.state.items()})
+    settled = {}
+    for state in program.states:
+        ends = np.array([step[state] for step in history])
+        early, whole = (np.abs(part - state.data.initial).max() for part in (ends[:horizon], ends))
+        if whole <= min(1.3 * early, LARGEST_MAGNITUDE):
+            settled[state] = Interval(ends.min(axis=(0, 1)), ends.max(axis=(0, 1)))
+    return settled
+
+
 def as_runs(rows: Array, horizon: int) -> Array:
     """A record cut into runs shaped [step, lane, element]; the last overlaps so that no row is left out."""
     length = min(horizon, len(rows))
@@ -206,7 +221,7 @@ class _Search:
         return covariance
 
     def _likely_corners(self, points: Array) -> Array:
-        """The corner that each value leans toward, and its opposite. This needs no derivative, so it sees into loops."""
+        """The corner that each value leans toward, and its opposite. Needing no derivative, it sees into loops."""
         rising = self._sweep(points, self._weights()) > 0
         corners = np.where(np.unique(np.vstack([rising, ~rising]), axis=0), self.box.high, self.box.low)
         self._sweep(corners, self._weights())
@@ -255,7 +270,7 @@ def _follows_operands(node: Node) -> bool:
 
 def _settle_limits(nodes: Iterable[Node], found: Calibration) -> None:
     nodes = list(nodes)
-    final = {}
+    final: dict[Node, Node] = {}
     for node in nodes:
         if node.operation is op.LOOP:
             carried, _, updates, _ = node.data.split(node.operands)
@@ -278,8 +293,19 @@ def _settle_limits(nodes: Iterable[Node], found: Calibration) -> None:
                 possible = node.data.image(found.domains[node])
             else:
                 possible = found.range_of(node)
-            padded = found.seen[node].widened(MARGIN)
-            found.limits[node] = possible if _follows_operands(node) else Interval(*np.clip(padded, *possible))
+            padded = Interval(*np.clip(found.seen[node].widened(MARGIN), *possible))
+            if node.data is EXP and possible.high.max() <= 1.0:  # the weights of a softmax, any of which may win
+                padded = Interval(np.zeros(node.size), np.full(node.size, possible.high.max()))
+            found.limits[node] = possible if _follows_operands(node) or _is_gated(node, found) else padded
+
+
+def _is_gated(node: Node, found: Calibration) -> bool:
+    """A gate that was shut in every sample can open by a large ratio, for which doubling is no margin."""
+    if node.operation is op.MULTIPLY:
+        return any(
+            gate.data is SIGMOID or (gate.data is EXP and found.limits[gate].high.max() <= 1) for gate in node.operands
+        )
+    return node.data is SIGMOID
 
 
 def _domain(node: Node, found: Calibration) -> Interval:

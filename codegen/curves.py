@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -21,6 +21,12 @@ class Curve:
     period: float | None = None
     domain: tuple[float, float] = (-np.inf, np.inf)
     exponent: float | None = None  # x ** exponent, or 0 for the logarithm; these scale with their argument
+    rectifies: bool = False  # far from zero it is max(x, 0), give or take a constant
+
+    @cached_property
+    def bend(self) -> Curve:
+        """What a rectifying curve adds to max(x, 0)."""
+        return Curve(f"{self.name} bend", lambda x: self.function(x) - np.maximum(x, 0), self.slope)
 
     def __call__(self, x: Node) -> Node:
         return make(CURVE, [x], data=self)
@@ -78,24 +84,27 @@ LOG = Curve("log", np.log, lambda x, y: power(-1.0)(x), domain=(0, np.inf), expo
 EXP = Curve("exp", np.exp, lambda x, y: y)
 TANH = Curve("tanh", np.tanh, lambda x, y: affine(multiply(y, y), -1, 1))
 SIGMOID = Curve("sigmoid", _sigmoid, lambda x, y: multiply(y, affine(y, -1, 1)))
-SOFTPLUS = Curve("softplus", lambda x: np.logaddexp(x, 0), lambda x, y: SIGMOID(x))
+SOFTPLUS = Curve("softplus", lambda x: np.logaddexp(x, 0), lambda x, y: SIGMOID(x), rectifies=True)
 ERF = Curve("erf", _erf, lambda x, y: _bell(x, 2 / np.sqrt(np.pi), 1))
 ELU = Curve(
     "elu",
     lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
     lambda x, y: make(MINIMUM, [affine(y, 1, 1), constant(1, y.size)]),
+    rectifies=True,
 )
 SILU = Curve(
     "silu",
     lambda x: x * _sigmoid(x),
     lambda x, y: add(y, multiply(SIGMOID(x), affine(y, -1, 1))),
     turning_points=(-1.278464542761074,),
+    rectifies=True,
 )
 GELU = Curve(
     "gelu",
     lambda x: x * (1 + _erf(x / np.sqrt(2))) / 2,
     lambda x, y: add(affine(ERF(affine(x, 0.5**0.5)), 0.5, 0.5), multiply(x, _bell(x, (2 * np.pi) ** -0.5, 0.5))),
     turning_points=(-0.751791524693564,),
+    rectifies=True,
 )
 SIN: Curve = Curve(
     "sin", np.sin, lambda x, y: SIN(affine(x, 1, np.pi / 2)), turning_points=(-np.pi / 2, np.pi / 2), period=2 * np.pi

@@ -79,6 +79,15 @@ def arctan2(y: Operand, x: Operand) -> Value:
 
 
 def arctan(x: Operand) -> Value:
+    x = lift(x)
+    if x.node.operation is op.MULTIPLY:
+        for rise, inverse in x.node.operands, x.node.operands[::-1]:
+            # Exporters spell arctan2 this way, and its quotient alone would be a singularity.
+            if inverse.data is curves.power(-1.0):
+                y, run = Value(rise, x.shape), Value(inverse.operands[0], x.shape)
+                angle = _first_quadrant(abs(y), abs(run))
+                angle = where(run < 0.0, -angle, angle)
+                return where(y < 0.0, -angle, angle)
     return arctan2(x, 1.0)
 
 
@@ -119,7 +128,7 @@ def interp(x: Value, knots: ArrayLike, values: ArrayLike) -> Value:
     xs, ys = np.asarray(knots, dtype=np.float64), np.asarray(values, dtype=np.float64)
     if xs.ndim != 1 or xs.shape != ys.shape or len(xs) < 2 or np.any(np.diff(xs) <= 0):
         raise InputError("interp needs two or more increasing knots, and one value for each.")
-    return clip((x[..., None] - xs[:-1]) / np.diff(xs), 0.0, 1.0) @ np.diff(ys) + ys[0]
+    return clip((x[..., None] - xs[:-1]) / np.diff(xs), 0.0, 1.0) @ lift(np.diff(ys)) + float(ys[0])
 
 
 def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:

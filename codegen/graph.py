@@ -27,6 +27,10 @@ def named(label: str) -> Iterator[None]:
         _label.reset(token)
 
 
+def pick(condition: Array, a: Array, b: Array) -> Array:
+    return np.asarray(np.where(condition, a, b))
+
+
 class Interval(NamedTuple):
     low: Array
     high: Array

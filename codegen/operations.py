@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .errors import InputError
-from .graph import Array, Interval, Loop, Node, Operation
+from .graph import Array, Interval, Loop, Node, Operation, pick
 
 MAX_ELEMENTS = 4_000_000
 
@@ -245,11 +245,11 @@ def _route(chosen: Node, g: Node) -> list[Node]:
     return [where(chosen, g, nothing), where(chosen, nothing, g)]
 
 
-def _extreme(name: str, pick: Callable[[Array, Array], Array], order: int) -> Operation:
+def _extreme(name: str, choose: Callable[[Array, Array], Array], order: int) -> Operation:
     return Operation(
         name,
-        lambda node, a, b: pick(a, b),
-        lambda node, a, b: Interval(pick(a.low, b.low), pick(a.high, b.high)),
+        lambda node, a, b: choose(a, b),
+        lambda node, a, b: Interval(choose(a.low, b.low), choose(a.high, b.high)),
         lambda node, g: _route(make(GREATER, node.operands[::order]), g),
         elementwise=True,
     )
@@ -275,7 +275,7 @@ EQUAL = _comparison("equal", np.equal)
 
 WHERE = Operation(
     "where",
-    lambda node, chosen, a, b: np.where(chosen > 0.5, a, b),
+    lambda node, chosen, a, b: pick(chosen > 0.5, a, b),
     lambda node, chosen, a, b: a.hull(b),
     lambda node, g: [None, *_route(node.operands[0], g)],
     elementwise=True,

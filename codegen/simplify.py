@@ -35,7 +35,7 @@ def _fingerprint(data: Any) -> Hashable:
         return data.tobytes()
     if isinstance(data, slice):
         return data.start, data.stop
-    return tuple(map(_fingerprint, data)) if isinstance(data, tuple) else data  # type: ignore[no-any-return]
+    return tuple(map(_fingerprint, data)) if isinstance(data, tuple) else data
 
 
 def _share_repeats(entry: Entry) -> Entry:

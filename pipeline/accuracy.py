@@ -17,21 +17,19 @@ from ..codegen.reference import Reference
 EFFORT = 6e8  # multiply-adds, which bounds the number of samples for a large model
 CHUNK = 512
 STRETCH = 1.5  # real inputs reach this far beyond recorded ones
-FINEST_SPAN = 2.0**-12  # of an output's size: 0.1% of that is about what float32 can resolve
+FINEST_SPAN = 2.0**-12  # of the size that an output can reach: 0.1% of that is about what float32 can resolve
+LEAST_MOVEMENT = 2.0**-7  # of how far it can move: for one that the samples leave saturated
+FAR_OUTSIDE = 8  # spans; a value further than this from the usual ones is judged against that share of its distance
 
 Script = list[tuple[str, Array]]  # calls to make in turn from the initial state, each on the same lanes
 
 
 @dataclass(frozen=True)
 class Errors:
-    worst: Array  # for each output element, in physical units
+    shares: Array  # the worst error of each output element, as a share of its span
     span: Array
     samples: int
     saturated: int
-
-    @property
-    def shares(self) -> Array:
-        return np.asarray(self.worst / self.span)
 
     @property
     def share(self) -> float:
@@ -58,7 +56,11 @@ class Trial:
             scripts, defining = [[call] for call in (*typical, *others)], len(typical)
         self._scripts = [[(name, arguments.astype(np.float32)) for name, arguments in script] for script in scripts]
         self._expected = [self._answers(script) for script in self._scripts]
-        self.span = self._span(defining)
+        self._usual = self._band(defining)
+        nodes = [node for entry in entries.values() for node in entry.outputs.values()]
+        reach = Interval(*np.hstack([analysis.calibration.range_of(node) for node in nodes]))
+        span = np.max([2 * self._usual.radius, FINEST_SPAN * reach.magnitude, LEAST_MOVEMENT * reach.radius], axis=0)
+        self.span = np.where(span > 0, span, 1.0)
 
     def _points(self, analysis: Analysis, recorded: Array | None) -> tuple[Script, Script]:
         typical, others = [], []
@@ -98,29 +100,32 @@ class Trial:
         reference = Reference(self.program)
         return [reference.call(name, arguments.astype(np.float64)) for name, arguments in script]
 
-    def _span(self, defining: int) -> Array:
+    def _band(self, defining: int) -> Interval:
         low, high = np.full(len(self.names), np.inf), np.full(len(self.names), -np.inf)
         for script, answers in zip(self._scripts[:defining], self._expected, strict=False):
             for (name, _), values in zip(script, answers, strict=True):
                 usual, columns = values[: self._usual_lanes if self.program.has_memory else None], self._columns[name]
                 low[columns] = np.minimum(low[columns], usual.min(axis=0))
                 high[columns] = np.maximum(high[columns], usual.max(axis=0))
-        span = np.maximum(high - low, FINEST_SPAN * Interval(low, high).magnitude)
-        return np.where(span > 0, span, 1.0)
+        return Interval(low, high)
 
     def measure(self, lowered: Lowered, briefly: bool = False) -> Errors:
         """Through encode, the entry and decode, as firmware would. A brief measure serves to compare choices."""
         exact, worst, samples, saturated = Exact(lowered), np.zeros(len(self.names)), 0, 0
+        lanes = max(48, int(EFFORT / 16 / work(self.program.step))) if briefly else None
         for script, answers in zip(self._scripts[: 1 if briefly else None], self._expected, strict=False):
             exact.reset()
             for (name, arguments), expected in zip(script[: 40 if briefly else None], answers, strict=False):
                 call, columns = lowered.calls[name], self._columns[name]
+                arguments, expected = arguments[:lanes], expected[:lanes]
                 codes, status = exact.call(name, exact.call(call.encoders[0], arguments)[0])
-                samples, saturated = samples + len(status), saturated + np.count_nonzero(status & Status.SATURATED)
+                samples, saturated = samples + len(status), saturated + int(np.sum(status & Status.SATURATED))
                 if call.decoder:
-                    error = np.abs(exact.call(call.decoder, codes)[0] - expected).max(axis=0)
+                    outside = np.abs(expected - np.clip(expected, *self._usual.at(columns)))
+                    size = np.maximum(self.span[columns], outside / FAR_OUTSIDE)
+                    error = (np.abs(exact.call(call.decoder, codes)[0] - expected) / size).max(axis=0)
                     worst[columns] = np.maximum(worst[columns], np.nan_to_num(error, nan=np.inf))
-        return Errors(worst, self.span, samples, int(saturated))
+        return Errors(worst, self.span, samples, saturated)
 
 
 def _spread_over(rows: Array, count: int, rng: np.random.Generator) -> Array:

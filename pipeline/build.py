@@ -6,10 +6,10 @@ import io
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -28,6 +28,9 @@ from .equivalence import Calls
 from .options import Options
 from .prepare import prepare
 from .report import report_page
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 STORE = "reference"
@@ -48,9 +51,8 @@ class Build:
     def program(self) -> Program:
         """A loaded build reads its model again for this."""
         learn = self.options["learn"] and Ekf(**self.options["learn"])
-        return prepare(
-            onnx.load_model_from_string(self.model), Options(**self.options | {"learn": learn})
-        ).analysis.program
+        options = replace(Options(**self.options), learn=learn)
+        return prepare(onnx.load_model_from_string(self.model), options).analysis.program
 
     @cached_property
     def image(self) -> Image | None:
@@ -75,8 +77,8 @@ class Build:
     def emulated(self, compiler: Compiler | None = None, metered: bool = False) -> EmulatedRunner:
         return EmulatedRunner(self.lowered, self.name, (not compiler and self.image) or self.link(compiler), metered)
 
-    def save(self, folder: str | Path, plots: Mapping[str, bytes] | None = None) -> None:
-        """Write the folder whole, or leave it as it was. `plots` are PNG images for the report, by caption."""
+    def save(self, folder: str | Path, plots: Mapping[str, Figure] | None = None) -> None:
+        """Write the folder whole, or leave it as it was. `plots` are for the report, by caption."""
         records, arrays = to_stored(self.lowered)
         files = {name: text.encode() for name, text in self.sources.items()}
         files["report.json"] = json.dumps(self.report, indent=2).encode()
@@ -158,7 +160,7 @@ def _arrays(path: Path) -> dict[str, Array]:
 
 
 def _golden_arrays(golden: Sequence[Calls]) -> dict[str, Array]:
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for k, calls in enumerate(golden):
         arrays |= {f"{k}.argument.{n}": argument for n, argument in enumerate(calls.arguments)}
         arrays |= {f"{k}.result": calls.result, f"{k}.status": calls.status}

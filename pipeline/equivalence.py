@@ -87,7 +87,8 @@ def first_difference(runner: CodeRunner, script: Sequence[Calls]) -> str | None:
             if not wrong[row].any():
                 return f"{where} returns status {status[row]}, not {calls.status[row]}"
             k = int(wrong[row].argmax())
-            return f"{where} gives {result[row, k]} for '{_result_names(runner.lowered, calls.function)[k]}', not {calls.result[row, k]}"
+            signal = _result_names(runner.lowered, calls.function)[k]
+            return f"{where} gives {result[row, k]} for '{signal}', not {calls.result[row, k]}"
         for name, values in runner.state().items():
             if differing(values, calls.state[name]).any():
                 return f"the calls of {calls.function} leave another value in the state's {name}"

@@ -98,7 +98,8 @@ class PrecisionSearch:
             f"'{name}' is off by {percent(errors.share)} of its span {how}; the tolerance is {percent(self.tolerance)}."
         )
         if precision == "int16":
-            return f"{found}\nMost of that comes from layer '{self.worst_layer(choice)}'. Use --precision auto, or raise --tolerance."
+            cause = f"Most of that comes from layer '{self.worst_layer(choice)}'."
+            return f"{found}\n{cause} Use --precision auto, or raise --tolerance."
         if precision != "float32" and self._try(None).errors.share <= self.tolerance:
             return (
                 f"{found}\nIts values vary too widely in size for fixed point. Use --precision float32, which meets it."

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from ..blocks import Ekf, with_ekf
 from ..codegen import InputError, Program, load_model, to_onnx
-from ..codegen.calibrate import calibrate
+from ..codegen.calibrate import calibrate, settled_states
 from ..codegen.graph import Array
 from ..codegen.lower import Analysis
 from ..codegen.onnx_io import OnnxReader, Reading
@@ -50,6 +51,7 @@ def prepare(source: Source, options: Options) -> Prepared:
         model = source if isinstance(source, onnx.ModelProto) else load_model(source)
         reader = OnnxReader(model, Reading(ranges, options.outputs, options.state, options.dims, options.stream))
         recorded = None if options.data is None else _take_in_data(reader, ranges, options)
+        _open_tight_states(reader, ranges, options)
         program = reader.program()
 
     # An output's range says how far learning may move it, and must not clip a model that does not learn.
@@ -85,6 +87,22 @@ def _take_in_data(reader: OnnxReader, ranges: dict[str, Any], options: Options) 
         if "low" not in reader.described(name):
             ranges[name] = {**ranges.get(name, {}), **limits}
     return recorded
+
+
+def _open_tight_states(reader: OnnxReader, ranges: dict[str, Any], options: Options) -> None:
+    """Drop a given range that a state leaves although it settles by itself, as an LSTM's cell leaves [-1, 1].
+
+    Saturating there would make the C differ from the model. A state that keeps growing does saturate to its range.
+    """
+    given = {name: reader.signal(name, reader.shapes[name], "state").range for name in options.state if name in ranges}
+    if not given:
+        return
+    opened = {name: {key: value for key, value in ranges[name].items() if key not in ("low", "high")} for name in given}
+    program = OnnxReader(reader.model, replace(reader.reading, ranges=ranges | opened)).program()
+    for state, reach in settled_states(simplify(program), options.horizon).items():
+        limits = given.get(state.data.name)
+        if limits and np.any(np.clip(reach, *limits.widened(1.001)) != reach):
+            ranges[state.data.name] = opened[state.data.name]
 
 
 def _without_output_ranges(program: Program) -> Program:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import base64
+import io
 from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..codegen import operations as op
 from ..codegen.lowered.statements import KalmanUpdate, Port, flattened
 from ..firmware_templates import render
 from .precision import Choice, PrecisionSearch, percent
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def compile_report(
@@ -23,13 +27,13 @@ def compile_report(
 ) -> dict[str, Any]:
     program, errors, step = search.analysis.program, choice.errors, choice.lowered.calls["step"]
     assert step.outputs
-    layers = [
+    layers: list[dict[str, Any]] = [
         {"name": layer, "precision": "float32" if choice.wide is None else "int32" if layer in choice.wide else "int16"}
         for layer in search.analysis.layers.names
     ]
     if choice.wide is not None:
         harm = {layer: share for group, share in search.harm.items() for layer in group}
-        layers = [layer | {"error_at_16_bits": harm[layer["name"]]} for layer in layers]  # type: ignore[dict-item]
+        layers = [layer | {"error_at_16_bits": harm[layer["name"]]} for layer in layers]
     return {
         "trimtab": version("trimtab"),
         "name": name,
@@ -92,6 +96,13 @@ def _learning(search: PrecisionSearch, choice: Choice) -> dict[str, Any] | None:
     return {"form": form, "weights": settings.weights, "layers": learned}
 
 
-def report_page(report: Mapping[str, Any], plots: Mapping[str, bytes]) -> str:
-    images = {caption: base64.b64encode(png).decode() for caption, png in plots.items()}
+def report_page(report: Mapping[str, Any], plots: Mapping[str, Figure]) -> str:
+    images = {caption: embedded(figure) for caption, figure in plots.items()}
     return render("report.html.j2", **{"metrics": {}, "summary": "", **report}, plots=images, percent=percent)
+
+
+def embedded(figure: Figure) -> str:
+    """A plot as a data URL, so that a page needs no other file."""
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=110)
+    return f"data:image/png;base64,{base64.b64encode(stream.getvalue()).decode()}"

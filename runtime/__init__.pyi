@@ -2,6 +2,7 @@ from .f16 import F16 as F16
 from .logs import Log as Log
 from .logs import read_log as read_log
 from .logs import write_log as write_log
+from .replay import Recording as Recording
 from .runners import Result as Result
 from .runners import Runner as Runner
 from .toolchain import Compiler as Compiler

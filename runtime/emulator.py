@@ -11,6 +11,7 @@ import capstone
 import unicorn
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
 from unicorn import arm_const, riscv_const
 
 from ..codegen import CheckError
@@ -60,7 +61,7 @@ class Image:
         with compiler.build({**files, "image.ld": script}, arguments) as path, path.open("rb") as file:
             elf = ELFFile(file)
             placed = [s for s in elf.iter_sections() if s["sh_flags"] & SH_FLAGS.SHF_ALLOC and s["sh_size"]]
-            table = elf.get_section_by_name(".symtab").iter_symbols()
+            table = next(s for s in elf.iter_sections() if isinstance(s, SymbolTableSection)).iter_symbols()
             return cls(
                 target,
                 compiler.description,

@@ -1,4 +1,4 @@
-"""Finds C compilers and runs them. GNU's are preferred; zig comes with the package and serves for any that is missing."""
+"""Finds C compilers and runs them. GNU's are preferred; zig, a dependency, serves for any that is missing."""
 
 from __future__ import annotations
 

@@ -4,21 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .compiling import compile_module
     from .covering import cover_with_count, cover_with_epsilon, coverage, direct_training_set, grid
     from .excitation import doublets, multisine, peak_factor, random_steps
     from .export import export_onnx
     from .fit_report import write_fit_report
     from .fitting import Fit, FittedModel, fit
     from .graybox import Equations, Unknown
+    from .regression import fit_regressor
 
 # Those without PyTorch come first, so that looking up one of their names never loads it.
-_MODULES = ("excitation", "covering", "export", "graybox", "fitting", "fit_report")
+_MODULES = ("excitation", "covering", "export", "regression", "compiling", "graybox", "fitting", "fit_report")
 
 __all__ = [
     "Equations",
     "Fit",
     "FittedModel",
     "Unknown",
+    "compile_module",
     "cover_with_count",
     "cover_with_epsilon",
     "coverage",
@@ -26,6 +29,7 @@ __all__ = [
     "doublets",
     "export_onnx",
     "fit",
+    "fit_regressor",
     "grid",
     "multisine",
     "peak_factor",

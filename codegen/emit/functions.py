@@ -19,12 +19,9 @@ UNROLLED_OPERATIONS = 48  # in one turn of a loop over elements
 
 
 def declaration(prefix: str, function: Function, buffer: Buffer) -> str:
-    if buffer.name == "values":
-        kind = "float"
-    elif buffer.name == "codes":
-        kind = f"{prefix}_{'input' if function.name.startswith('encode') and function.name != 'encode_target' else 'output'}"
-    else:
-        kind = f"{prefix}_{'input' if buffer.name == 'in' else 'output'}"
+    codes_of_inputs = function.name.startswith("encode") and function.name != "encode_target"
+    is_input = buffer.name == "in" or codes_of_inputs
+    kind = "float" if buffer.name == "values" else f"{prefix}_{'input' if is_input else 'output'}"
     return f"{'const ' * (buffer.kind == 'argument')}{kind} *{buffer.name}"
 
 
@@ -178,6 +175,7 @@ class FunctionPrinter:
         text = render(
             "dense.c.j2",
             P=self.prefix.upper(),
+            assembly=self.unit.target.assembly,
             plan=plan,
             kernel=plan.kernel,
             inputs=product.source.size,

@@ -11,7 +11,7 @@ from .. import operations as op
 from ..curves import CURVE
 from ..graph import Array, Interval, Node
 from ..layers import OUTPUTS
-from ..lowered.scalar import apply, confined, literal, load
+from ..lowered.scalar import INT32_MAX, apply, confined, literal, load, uniform
 from ..lowered.statements import Expr
 from . import fixed_curves
 from .formats import NARROW_BITS, SMALLEST_SCALE, WIDE_BITS, Coded, Format, Want, grid
@@ -20,6 +20,7 @@ from .walk import Lowering
 
 LAYERS = (op.DENSE, op.LEARNED_DENSE)
 CHOICES = (op.MAXIMUM, op.MINIMUM, op.WHERE)
+WIDEST_TABLED_RECTIFIER = 8.0
 NARROW, WIDE = Want(NARROW_BITS), Want(WIDE_BITS, slack=1)
 
 
@@ -68,13 +69,7 @@ class FixedLowering(Lowering):
             return WIDE._replace(centred=True)
         limits = self.limits(node.operands[0])
         extent = np.where(limits.low == 0, limits.high, limits.radius) + SMALLEST_SCALE
-        if node.operation is op.DENSE:
-            typical = largest = np.abs(node.data.weights) * extent
-        else:
-            signal = node.operands[1].data
-            typical, largest = (
-                np.abs(w).reshape(node.size, -1)[:, :-1] * extent for w in (signal.initial, signal.range.magnitude)
-            )
+        typical, largest = (sizes * extent for sizes in _weight_sizes(node))
         codes = 2.0 ** np.arange(8, NARROW_BITS + 1)[:, None]
         step = np.maximum(largest.sum(axis=1) / CAPACITY, largest.max(axis=1) / codes / 32767)
         unexplained = np.linalg.norm(self.context.analysis.rounder(node).unexplained / extent)
@@ -168,7 +163,11 @@ class FixedLowering(Lowering):
 
     def _layer(self, node: Node, coefficient: Array) -> Summand:
         want = self._layer_want(node)
-        x = self.value(node.operands[0], want).filled(want.bits, slack=2)
+        x = self.value(node.operands[0], want)
+        # Coarse codes, such as a counter's, would need weights too large to leave the others any bits.
+        gains = _weight_sizes(node)[1] * np.abs(x.scale)
+        shares = gains.max(axis=1) * 2.0**want.bits / (gains @ x.code.range.magnitude + SMALLEST_SCALE)
+        x = x.filled(want.bits, slack=2) if np.median(shares) > 8 else x
         kind = FixedLayer if node.operation is op.DENSE else LearnedLayer
         return kind(self.context, node, self.in_a_row(node, x, want.dtype), coefficient, self.is_wide(node))
 
@@ -214,9 +213,11 @@ class FixedLowering(Lowering):
     def _curve(self, node: Node, want: Want) -> Coded:
         curve, x, wide = node.data, node.operands[0], self.is_wide(node)
         domain = self.context.analysis.calibration.domains[node]
+        if curve.rectifies and domain.magnitude.max() > WIDEST_TABLED_RECTIFIER:
+            return self._rectifier(node, want)
         if curve.exponent is None:
             coded = fixed_curves.tabled(
-                self.context, curve, lambda *form: self._at(x, *form, False, wide)[0], domain, self.limits(node), wide
+                self.context, curve, lambda s, o: self._at(x, s, o, False, wide)[0], domain, self.limits(node), wide
             )
             return self.fit(coded, node, want) if wide else coded.narrowed(want.bits, keep_offset=not want.centred)
         sign = np.where(domain.high < 0, -1.0, 1.0)
@@ -224,10 +225,36 @@ class FixedLowering(Lowering):
         coded = fixed_curves.by_exponent(
             self.context,
             curve,
-            lambda *form: self._at(positive, *form, False, True)[0],
+            lambda s, o: self._at(positive, s, o, False, True)[0],
             domain.times(Interval(sign, sign)),
         )
         return self.fit(coded._replace(scale=coded.scale * sign), node, want)
+
+    def _rectifier(self, node: Node, want: Want) -> Coded:
+        """One table of a widely ranging layer would drown its quiet neurons, so only the bend is tabled."""
+        domain, wide = self.context.analysis.calibration.domains[node], self.is_wide(node)
+        ones, zeros = np.ones(node.size), np.zeros(node.size)
+        x = Coded(*self._at(node.operands[0], (domain.magnitude + 1) / 2**29, zeros, True, wide), zeros)
+        bend = fixed_curves.tabled(
+            self.context,
+            node.data.bend,
+            lambda scale, offset: accumulate([Scaled(x, ones, True)], -offset, scale, False)[0],
+            Interval(-domain.magnitude, domain.magnitude),
+            Interval(-ones, ones),
+            wide,
+        )
+        terms = [Scaled(x._replace(code=apply("maximum", x.code, 0)), ones, True), Scaled(bend, ones, True)]
+        scale, offset = grid(self.limits(node), want)
+        code, scale = accumulate(terms, -offset, scale, flexible=True)
+        return Coded(_saturated(code, want.bits), scale, offset)
+
+
+def _weight_sizes(layer: Node) -> list[Array]:
+    """How large each weight is now, and how large it can get."""
+    if layer.operation is op.DENSE:
+        return [np.abs(layer.data.weights)] * 2
+    signal = layer.operands[1].data
+    return [np.abs(weights).reshape(layer.size, -1)[:, :-1] for weights in (signal.initial, signal.range.magnitude)]
 
 
 def _is_affine(node: Node) -> bool:
@@ -235,4 +262,9 @@ def _is_affine(node: Node) -> bool:
 
 
 def _saturated(code: Expr, bits: int) -> Expr:
+    gain = uniform(code.operands[1]) if code.op == "multiply" and code.operands[0].op == "clamp" else None
+    if gain and 0 < gain < 2**bits and (up := int(gain).bit_length() - 1) and gain == 2**up:
+        clamp = code.operands[0]
+        if uniform(clamp.operands[2]) == INT32_MAX >> up:  # only there to make room for the gain: saturate in its place
+            return apply("multiply", _saturated(clamp.operands[0], bits - up), gain)
     return apply("saturate", code, 0 if code.range.low.min() >= 0 else -(2**bits), 2**bits - 1)

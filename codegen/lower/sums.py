@@ -184,10 +184,12 @@ def _choose_shift(finest: Array, scale: Array, flexible: bool, noise: float) -> 
     if not flexible:
         harmless = np.median(own) - own.min() < 3 or 2.0 ** own.min() > 4 * noise
         return np.full_like(own, own.min()) if harmless else own, scale
-    shifts = np.arange(25)[:, None]
-    scales = np.maximum(scale, finest * 2.0**shifts)
-    best = int(np.argmin(np.log(scales * np.hypot(1, noise / 2.0**shifts)).sum(axis=1)))
-    return np.full_like(own, best), scales[best]
+    shifts = np.arange(-16 * (np.median(own) < 0), 25)
+    scales = np.maximum(scale, finest * 2.0 ** shifts[:, None])
+    errors = np.log(scales * np.hypot(1, noise / 2.0 ** shifts[:, None])).mean(axis=1)
+    # A coarser scale also saturates later, which the next sum has to leave room for.
+    best = int(np.argmin(errors + np.log(scales.sum(axis=1))))
+    return np.full_like(own, shifts[best]), scales[best]
 
 
 def _whole_multiples(summands: Sequence[Summand], constant: Array, scale: Array) -> Expr | None:

@@ -64,7 +64,8 @@ class Exact:
         with np.errstate(all="ignore"):
             self._run(function.body)
         for buffer, values in before.items():
-            self.memory[buffer] = np.where(refused[:, None], values, self.memory[buffer])
+            if len(self.memory[buffer]) == self._lanes:  # otherwise nothing wrote to it
+                self.memory[buffer] = np.where(refused[:, None], values, self.memory[buffer])
         self._status[refused] = Status.INVALID_INPUT
 
         last = function.parameters[-1]

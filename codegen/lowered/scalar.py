@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..graph import Array, Interval
+from ..graph import Array, Interval, pick
 from .statements import Buffer, Expr, Ref, Status
 
 INT32_MAX = 2**31 - 1
@@ -52,8 +52,8 @@ SCALARS = {
     "flip16": Scalar(np.bitwise_xor, "{0} ^ {1}", _fixed(-32768, 32767)),
     "low_half": Scalar(lambda a: a.astype(np.int16).astype(np.int64), "(int32_t)(int16_t){0}", _fixed(-32768, 32767)),
     "leading_zeros": Scalar(lambda a: 32 - np.frexp(a)[1].astype(np.int64), "{p}_leading_zeros({0})", _fixed(1, 31)),
-    "minimum": Scalar(lambda a, b: np.where(a < b, a, b), "{p}_min{f}({0}, {1})"),
-    "maximum": Scalar(lambda a, b: np.where(a > b, a, b), "{p}_max{f}({0}, {1})"),
+    "minimum": Scalar(lambda a, b: pick(a < b, a, b), "{p}_min{f}({0}, {1})"),
+    "maximum": Scalar(lambda a, b: pick(a > b, a, b), "{p}_max{f}({0}, {1})"),
     "clamp": Scalar(
         lambda a, low, high: np.where(a < low, low, np.where(a > high, high, a)),
         "{p}_clamp{f}({0}, {1}, {2})",
@@ -61,7 +61,7 @@ SCALARS = {
     ),
     "greater": Scalar(lambda a, b: (a > b).astype(np.int64), "(int32_t)({0} > {1})", _truth, real=False),
     "equal": Scalar(lambda a, b: (a == b).astype(np.int64), "(int32_t)({0} == {1})", _truth, real=False),
-    "select": Scalar(lambda c, a, b: np.where(c != 0, a, b), "({0} != 0) ? {1} : {2}", lambda c, a, b: a.hull(b)),
+    "select": Scalar(lambda c, a, b: pick(c != 0, a, b), "({0} != 0) ? {1} : {2}", lambda c, a, b: a.hull(b)),
     "finite": Scalar(
         lambda a: np.isfinite(a).astype(np.int64),
         "{p}_finite({0}, {status})",
@@ -147,6 +147,15 @@ def _shortcut(op: str, operands: tuple[Expr, ...]) -> Expr | None:
         return a
     if op == "maximum" and last == 0 and a.op == "shift_right":  # leaves the shift free to join a saturation
         return apply("shift_right", apply("maximum", a.operands[0], 0), a.operands[1])
+    if op == "maximum" and last == 0 and a.op == "multiply" and (uniform(a.operands[1]) or 0) > 0:
+        return apply("multiply", apply("maximum", a.operands[0], 0), a.operands[1])
+    if (
+        op == "maximum"
+        and last == 0
+        and a.op == "clamp"
+        and a.operands[1].range.high.max() <= 0 <= a.operands[2].range.low.min()
+    ):
+        return apply("clamp", apply("maximum", a.operands[0], 0), *a.operands[1:])
     if op in ("clamp", "saturate") and np.all(a.range.low >= operands[1].range.high):
         return a if np.all(a.range.high <= operands[2].range.low) else None
     return None
@@ -173,7 +182,6 @@ def rounded(value: Expr, low: ArrayLike, high: ArrayLike, op: str = "saturate") 
 
 def confined(value: Expr, low: ArrayLike, high: ArrayLike, slack: ArrayLike) -> Expr:
     """Held between limits that it may rightly touch: only passing them by more than the slack is a saturation."""
-    outer = np.subtract(low, slack), np.add(high, slack)
-    return apply(
-        "clamp", apply("saturate", value, *(outer if value.real else np.clip(outer, -INT32_MAX, INT32_MAX))), low, high
-    )
+    outer = np.array(np.broadcast_arrays(np.subtract(low, slack), np.add(high, slack)))
+    flagged = apply("saturate", value, *(outer if value.real else np.clip(outer, -INT32_MAX, INT32_MAX)))
+    return apply("clamp", flagged, low, high)

@@ -29,7 +29,7 @@ def to_stored(lowered: Lowered) -> tuple[list[Any], dict[str, Array]]:
             pools.setdefault(dtype, []).append(value)
             lengths[dtype] = start + len(value)
             return {"array": [dtype, start, len(value)]}
-        if isinstance(value, _RECORDS):
+        if dataclasses.is_dataclass(value):
             if id(value) not in numbers:
                 kept = [f.name for f in dataclasses.fields(value) if f.metadata.get("stored", True)]
                 records.append([type(value).__name__, {name: store(getattr(value, name)) for name in kept}])

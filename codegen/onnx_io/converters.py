@@ -52,7 +52,7 @@ def _reduction(function: Callable[[Value, Any, bool], Value]) -> Converter:
 
 def _arg_extreme(sign: float) -> Converter:
     def convert(node: OnnxNode) -> Value:
-        x, axis = node.value(0) * sign, node.get("axis", 0)
+        x, axis = node.value(0) * sign, int(node.get("axis", 0))
         if node.get("select_last_index"):
             position = x.shape[axis] - 1 - fn.argmax(x.rearranged(lambda a: np.flip(a, axis)), axis)
         else:
@@ -79,7 +79,7 @@ def _gemm(node: OnnxNode) -> Value:
             f"it needs two matrices, but gets {list(a.shape)} and {list(b.shape)}. Export the model again."
         )
     product = (a.transpose() if node.get("transA") else a) @ (b.transpose() if node.get("transB") else b)
-    return product * node.get("alpha", 1.0) + node.value(2, 0.0) * node.get("beta", 1.0)
+    return product * float(node.get("alpha", 1.0)) + node.value(2, 0.0) * float(node.get("beta", 1.0))
 
 
 def _power(node: OnnxNode) -> Value:
@@ -127,12 +127,16 @@ def _by_channel(values: Value, x: Value) -> Value:
     return values.reshape(-1, *[1] * (x.ndim - 2))
 
 
+def _epsilon(node: OnnxNode) -> float:
+    return float(node.get("epsilon", 1e-5))
+
+
 def _batch_normalization(node: OnnxNode) -> Value:
     if node.get("training_mode") or any(node.proto.output[1:]) or not node.get("spatial", 1):
         raise InputError("it is in training mode. Export the model in evaluation mode.")
     x = node.value(0)
     scale, shift, mean, variance = (_by_channel(node.value(k), x) for k in range(1, 5))
-    gain = scale * (variance + node.get("epsilon", 1e-5)) ** -0.5
+    gain = scale * (variance + _epsilon(node)) ** -0.5
     return (x - mean) * gain + shift
 
 
@@ -141,7 +145,7 @@ def _trailing_axes(node: OnnxNode) -> list[int]:
 
 
 def _layer_normalization(node: OnnxNode) -> list[Value]:
-    x, axes, epsilon = node.value(0), _trailing_axes(node), node.get("epsilon", 1e-5)
+    x, axes, epsilon = node.value(0), _trailing_axes(node), _epsilon(node)
     mean = fn.mean(x, axes, keepdims=True)
     inverse_deviation = (fn.mean((x - mean) ** 2, axes, keepdims=True) + epsilon) ** -0.5
     return [fn.standardize(x, axes, epsilon) * node.value(1) + node.value(2, 0.0), mean, inverse_deviation]
@@ -149,7 +153,7 @@ def _layer_normalization(node: OnnxNode) -> list[Value]:
 
 def _rms_normalization(node: OnnxNode) -> Value:
     x = node.value(0)
-    return x * (fn.mean(x * x, _trailing_axes(node), keepdims=True) + node.get("epsilon", 1e-5)) ** -0.5 * node.value(1)
+    return x * (fn.mean(x * x, _trailing_axes(node), keepdims=True) + _epsilon(node)) ** -0.5 * node.value(1)
 
 
 def _dropout(node: OnnxNode) -> list[Value]:
@@ -162,7 +166,7 @@ def _linear_regressor(node: OnnxNode) -> Value:
     if node.get("post_transform", "NONE") != "NONE":
         raise InputError("its post_transform is not supported. Export that step as an operation of its own.")
     weights = np.reshape(node.get("coefficients"), (node.get("targets", 1), -1))
-    return node.value(0) @ weights.T + node.get("intercepts", 0.0)
+    return node.value(0) @ tt.lift(weights.T) + tt.lift(node.get("intercepts", 0.0))
 
 
 def _over_space(function: Callable[[Value, Any, bool], Value]) -> Converter:

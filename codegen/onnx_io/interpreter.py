@@ -149,8 +149,11 @@ class Interpreter:
         alone.domain = _DOMAINS[proto.domain]
         alone.input[:] = [f"input{k}" if name else "" for k, name in enumerate(proto.input)]
         feeds = {name: tensor for name, tensor in zip(alone.input, inputs, strict=True) if name}
+        given, made = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feeds, alone.output))
+        opsets = [onnx.helper.make_opsetid(*opset) for opset in self._opsets.items()]
+        model = onnx.helper.make_model(onnx.helper.make_graph([alone], "node", given, made), opset_imports=opsets)
         with warnings.catch_warnings(action="ignore"):
-            return [np.asarray(result) for result in ReferenceEvaluator(alone, opsets=self._opsets).run(None, feeds)]
+            return [np.asarray(result) for result in ReferenceEvaluator(model).run(None, feeds)]
 
     def _move(self, node: OnnxNode) -> list[Value]:
         """Run the operation on the elements' numbers in place of their values. Number 0 is the padding."""

@@ -49,7 +49,7 @@ class _Cell:
 
     def _gate(self, gate: int, x: Value, h: Value) -> Value:
         weights = np.hstack([self.input_weights[gate], self.hidden_weights[gate]])
-        return tt.concatenate([x, h]) @ weights.T + self.biases[:, gate].sum(axis=0)
+        return tt.concatenate([x, h]) @ tt.lift(weights.T) + tt.lift(self.biases[:, gate].sum(axis=0))
 
     def __call__(self, x: Value, memory: list[Value]) -> list[Value]:
         h = memory[0]
