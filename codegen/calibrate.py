@@ -1,4 +1,4 @@
-"""Finds the range of every value in a Program: search for its extremes, double them, and cut to what is possible."""
+"""Searches for the extremes of every value in a Program, from which its limits are settled."""
 
 from __future__ import annotations
 
@@ -10,21 +10,17 @@ import numpy as np
 
 from . import operations as op
 from . import sampling
-from .curves import CURVE, EXP, SIGMOID
+from .curves import CURVE
 from .derive import pull_back
 from .errors import InputError
 from .graph import Array, Interval, Node
+from .limits import follows_operands, settle_limits, singularity
 from .programs import LARGEST_MAGNITUDE, Entry, Program, Signal, variable
 from .reference import Evaluator, Reference
 
-MARGIN = 2.0
-POLE_MARGIN = 4.0  # toward a pole the margin is a ratio
-NEAR_POLE = 1e-5  # of an argument's largest size
 LEARNED_SHARE = 0.25  # of the weights' bounds: all of them at their bounds at once would waste many bits
 KEPT_SAMPLES = 768
 EFFORT = 4e9  # multiply-adds for sampling, and again for the ascent
-
-_PASS_THROUGH = (op.TAKE, op.CONCAT, op.WINDOW, op.MAXIMUM, op.MINIMUM, op.WHERE, op.GREATER, op.EQUAL, op.CONSTANT)
 
 
 def work_of(node: Node) -> int:
@@ -60,19 +56,12 @@ class Calibration:
         now = Interval(values.min(axis=0), values.max(axis=0))
         if not np.all(now.magnitude <= LARGEST_MAGNITUDE):
             if node.operation is CURVE and node.data.exponent is not None:
-                raise _singular(node)
+                raise singularity(node)
             raise InputError(
                 f"'{node.label}' grows past {LARGEST_MAGNITUDE:g} inside the input ranges. Narrow the ranges, or give "
                 "the state that diverges a range of its own."
             )
         self.seen[node] = now.hull(self.seen[node]) if node in self.seen else now
-
-
-def _singular(node: Node) -> InputError:
-    return InputError(
-        f"'{node.label}' has a singularity inside the input ranges: the argument of its {node.data.name} reaches "
-        f"{'zero' if node.data.has_pole else 'below zero'}. Narrow the ranges, or clip the argument in the model."
-    )
 
 
 def calibrate(program: Program, horizon: int = sampling.HORIZON, recorded: Array | None = None) -> Calibration:
@@ -85,11 +74,7 @@ def calibrate(program: Program, horizon: int = sampling.HORIZON, recorded: Array
     for name, entry in program.entries.items():
         search = _Search(_searchable(entry), memory, program.states, found, rng)
         found.extremes[name] = search.run(recorded if name == "step" and not memory else None)
-    for state in program.states:
-        if state.data.range or state in memory:
-            found.limits[state] = state.data.range or memory[state].widened(MARGIN)
-    for entry in program.entries.values():
-        _settle_limits([*entry.arguments, *entry.nodes], found)
+    found.limits, found.domains = settle_limits(program, found.seen)
     return found
 
 
@@ -160,10 +145,10 @@ class _Search:
         self.entry = Entry((*entry.arguments, *used), _computing(entry, entry.roots).outputs)
         sides = zip(entry.box, *(memory[node] for node in used), strict=True)
         self.box = Interval(*(np.concatenate(side) for side in sides))
-        self.lanes = int(np.clip(EFFORT / work(self.entry), 256, 8192))
+        self.lanes = int(np.clip(EFFORT / work(self.entry), 256, 6000))
         self.chunk = int(np.clip(1e7 / sum(node.size for node in self.entry.nodes), 16, 1024))
         poles = [node.operands[0] for node in entry.nodes if node.operation is CURVE and node.data.exponent is not None]
-        mixing = [node for node in entry.nodes if not _follows_operands(node) and node.operation is not CURVE]
+        mixing = [node for node in entry.nodes if not follows_operands(node) and node.operation is not CURVE]
         candidates = dict.fromkeys([*poles, *mixing, *entry.roots])
         fixed = (op.VARIABLE, op.CONSTANT, op.LOOP, op.CARRIED)
         self.watched = [node for node in candidates if node.operation not in fixed]
@@ -260,66 +245,3 @@ class _Search:
             reached.append(here)
         self._sweep(np.vstack(reached), weights)
         return np.vstack(reached)
-
-
-def _follows_operands(node: Node) -> bool:
-    """Whether interval arithmetic loses nothing here, so that the operands' margin serves for this node too."""
-    scaled = node.operation in (op.ADD, op.MULTIPLY) and op.is_constant(node.operands[1])
-    return scaled or node.operation in _PASS_THROUGH
-
-
-def _settle_limits(nodes: Iterable[Node], found: Calibration) -> None:
-    nodes = list(nodes)
-    final: dict[Node, Node] = {}
-    for node in nodes:
-        if node.operation is op.LOOP:
-            carried, _, updates, _ = node.data.split(node.operands)
-            final.update(zip(carried, updates, strict=True))
-    for node in nodes:
-        if node in found.limits or node.operation is op.LOOP:
-            continue
-        if node.operation is op.VARIABLE:
-            if node.data.range:
-                found.limits[node] = node.data.range
-        elif node.operation is op.CARRIED:
-            found.limits[node] = found.seen[node].hull(found.seen[final[node]]).widened(MARGIN)
-        elif node.operation is op.PART and node.operands[0].operation is op.LOOP:
-            carried, _, _, emitted = node.operands[0].data.split(node.operands[0].operands)
-            source = found.limits[[*carried, *emitted][node.data.number]]
-            found.limits[node] = Interval(*(np.resize(side, node.size) for side in source))
-        elif node in found.seen:
-            if node.operation is CURVE:
-                found.domains[node] = _domain(node, found)
-                possible = node.data.image(found.domains[node])
-            else:
-                possible = found.range_of(node)
-            padded = Interval(*np.clip(found.seen[node].widened(MARGIN), *possible))
-            if node.data is EXP and possible.high.max() <= 1.0:  # the weights of a softmax, any of which may win
-                padded = Interval(np.zeros(node.size), np.full(node.size, possible.high.max()))
-            found.limits[node] = possible if _follows_operands(node) or _is_gated(node, found) else padded
-
-
-def _is_gated(node: Node, found: Calibration) -> bool:
-    """A gate that was shut in every sample can open by a large ratio, for which doubling is no margin."""
-    if node.operation is op.MULTIPLY:
-        return any(
-            gate.data is SIGMOID or (gate.data is EXP and found.limits[gate].high.max() <= 1) for gate in node.operands
-        )
-    return node.data is SIGMOID
-
-
-def _domain(node: Node, found: Calibration) -> Interval:
-    curve, argument = node.data, node.operands[0]
-    limits, seen = found.limits[argument], found.seen[argument]
-    if argument.operation is op.LEARNED_DENSE:
-        limits = op.LEARNED_DENSE.bounds(argument, *map(found.range_of, argument.operands))  # type: ignore[misc]
-    if curve.has_pole:
-        nearest = np.minimum(np.abs(seen.low), np.abs(seen.high))
-        unproved = (limits.low <= 0) & (limits.high >= 0)
-        if np.any((seen.low * seen.high <= 0) | (unproved & (nearest < NEAR_POLE * seen.magnitude))):
-            raise _singular(node)
-        return Interval(
-            np.where(seen.low > 0, np.maximum(limits.low, nearest / POLE_MARGIN), limits.low),
-            np.where(seen.low > 0, limits.high, np.minimum(limits.high, -nearest / POLE_MARGIN)),
-        )
-    return Interval(*np.clip(limits, *curve.domain))

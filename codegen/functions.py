@@ -163,21 +163,35 @@ def argmax(x: Value, axis: int = -1) -> Value:
     return first if len(rows) == 1 else loop(len(rows) - 1, compare, [rows[0], first])[0][1]
 
 
-def _below_peak(x: Value, axis: int) -> tuple[Value, Value, Value]:
-    # Neither bound changes a value; they keep range analysis from doubling into overflow or a pole.
-    shifted = minimum(x - max(x, axis, keepdims=True), 0.0)
-    weights = exp(shifted)
-    return shifted, weights, maximum(sum(weights, axis, keepdims=True), 1.0)
+def _below_peak(x: Value, axis: Axes) -> Value:
+    # The bound changes no value; it keeps range analysis from doubling into large exponentials.
+    return minimum(x - max(x, axis, keepdims=True), 0.0)
 
 
 def softmax(x: Value, axis: int = -1) -> Value:
-    _, weights, total = _below_peak(x, axis)
-    return weights / total
+    weights = exp(_below_peak(x, axis))
+    return weights / maximum(sum(weights, axis, keepdims=True), 1.0)
+
+
+def log1p(x: Value) -> Value:
+    """log(1 + x) for x >= 0, with the digits of a small x kept."""
+    return where(x < 1e-3, x * (1.0 - x / 2), log(x + 1.0))
+
+
+def _log_of_total(shifted: Value, axis: Axes) -> Value:
+    """The peak's own term is exactly one, and is left out so that it does not drown the others."""
+    others = sum(where(shifted < 0.0, exp(shifted), 0.0), axis, keepdims=True)
+    return log1p(maximum(others + (sum(shifted >= 0.0, axis, keepdims=True) - 1.0), 0.0))
 
 
 def log_softmax(x: Value, axis: int = -1) -> Value:
-    shifted, _, total = _below_peak(x, axis)
-    return shifted - log(total)
+    shifted = _below_peak(x, axis)
+    return shifted - _log_of_total(shifted, axis)
+
+
+def logsumexp(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    peak = max(x, axis, keepdims)
+    return peak + _log_of_total(_below_peak(x, axis), axis).reshape(*peak.shape)
 
 
 def standardize(x: Value, axis: Axes = -1, epsilon: float = 1e-5) -> Value:

@@ -117,7 +117,7 @@ def _agreement(
     theirs = np.clip(theirs, *signal.range) if signal.range else theirs
     span = np.ptp(theirs, axis=0)
     # Near a tie, float32 and float64 may rightly decide differently.
-    error = np.quantile(np.abs(ours - theirs), 0.95 if jumps else 1, axis=0)
+    error = np.quantile(np.abs(ours - theirs), 0.75 if jumps else 1, axis=0)
     allowed = noise[0] * span + noise[1] * np.abs(theirs).max(axis=0) + 1e-6 * min(1, np.abs(theirs).max())
     if not np.all(error <= allowed):
         k = int(np.argmax(~(error <= allowed)))

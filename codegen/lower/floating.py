@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from .. import operations as op
-from ..curves import CURVE, Curve
+from ..curves import CURVE, EXP, Curve
 from ..graph import Interval, Node
 from ..lowered.scalar import apply, confined, leaf, literal, load, lookup, rounded
 from ..lowered.statements import Expr
 from .context import split_weights
 from .formats import WIDE_BITS, Coded, Format, Want
-from .tables import FLOAT, Table, mantissa_table, tabulate
+from .tables import FLOAT, Table, mantissa_table, one_period, tabulate
 from .walk import Lowering
 
 ANY = Want(WIDE_BITS)
@@ -114,6 +114,8 @@ class FloatLowering(Lowering):
             return apply("divide", literal(1, node.size, real=True), self._argument(node))
         if curve.exponent is not None:
             return self._by_exponent(curve, self._argument(node))
+        if curve is EXP:
+            return self._exponential(node)
         table = tabulate(curve, domain, self.limits(node), FLOAT)
         position = apply("multiply", self.real(node.operands[0]), 1 / table.step)
         if table.wraps:
@@ -128,8 +130,7 @@ class FloatLowering(Lowering):
 
     def _polynomial(self, table: Table, position: Expr, first: float) -> Expr:
         """`position` counts segments, and has been held inside the table, which starts at `first`."""
-        top = 2**24 if table.wraps else table.segments
-        whole = apply("truncate", apply("subtract", position, first), within=Interval(np.array(0), np.array(top)))
+        whole = self._segment(position, first, 2**24 if table.wraps else table.segments)
         share = apply("subtract", position, apply("to_float", apply("add", whole, int(first))))
         # Rounding can carry the very top of the table into one more segment.
         padded = Table(table.curve, table.degree, table.first, table.step, table.segments + 1)
@@ -139,6 +140,21 @@ class FloatLowering(Lowering):
         for column in (2, 1, 0):
             total = apply("add", apply("multiply", total, share), lookup(stored, row, column, 4))
         return total
+
+    def _exponential(self, node: Node) -> Expr:
+        """2^k times a table over one octave, which keeps the digits of small results until they underflow to zero."""
+        table = one_period(EXP, np.log(2), FLOAT)
+        position = apply("multiply", self.real(node.operands[0]), 1 / table.step)
+        first, last = -127 * table.segments, 127 * table.segments
+        position = apply("saturate", apply("maximum", position, first), first, last)
+        octave = apply("shift_right", self._segment(position, first, last - first), table.segments.bit_length() - 1)
+        return apply(
+            "multiply", self._polynomial(table, position, first), apply("from_bits", apply("multiply", octave, 2**23))
+        )
+
+    @staticmethod
+    def _segment(position: Expr, first: float, most: int) -> Expr:
+        return apply("truncate", apply("subtract", position, first), within=Interval(np.array(0), np.array(most)))
 
     def _by_exponent(self, curve: Curve, value: Expr) -> Expr:
         """f(m 2^e) from a table of f on the mantissa and a table of the exponents between the value's limits."""

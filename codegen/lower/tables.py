@@ -59,7 +59,7 @@ def tabulate(curve: Curve, domain: Interval, results: Interval, accuracy: Accura
     """One table for all the elements, over as much of their domain as gives results within their limits."""
     low, high = float(domain.low.min()), float(domain.high.max())
     if curve.period and high - low > curve.period:
-        return _finest(curve, 0, curve.period, accuracy, wraps=True)
+        return one_period(curve, curve.period, accuracy)
     pad = max(0.01 * (high - low), 2.0**-12 * max(abs(low), abs(high)), 1e-12)
     low, high = low - pad, high + pad
     with np.errstate(all="ignore"):
@@ -75,6 +75,10 @@ def tabulate(curve: Curve, domain: Interval, results: Interval, accuracy: Accura
     low, high = points[max(wanted[0] - 1, 0)], points[min(wanted[-1] + 1, len(points) - 1)]
     low, high = max(low, min(left, high - pad)), min(high, max(right, low + pad))
     return _finest(curve, low, high, accuracy, flat=(low <= left, high >= right))
+
+
+def one_period(curve: Curve, period: float, accuracy: Accuracy) -> Table:
+    return _finest(curve, 0, period, accuracy, wraps=True)
 
 
 def mantissa_table(curve: Curve, accuracy: Accuracy) -> Table:

@@ -203,4 +203,4 @@ def _moves_evenly(coded: Coded, visited: np.ndarray) -> bool:
     assert coded.ref
     steps = np.diff(coded.ref.positions[visited], axis=0)
     alike = all(np.all(values[visited] == values[visited[0]]) for values in (coded.scale, coded.offset))
-    return alike and bool(np.all(steps == steps.flat[:1]))
+    return alike and bool(np.all(steps == steps[:1, :1]))

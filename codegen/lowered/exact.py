@@ -36,7 +36,7 @@ class Exact:
     def __init__(self, lowered: Lowered) -> None:
         self.lowered = lowered
         self._orders: dict[Expr, list[Expr]] = {}
-        self._unpacked: dict[Buffer, Array] = {}
+        self._unpacked: dict[Product, Array] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -138,14 +138,14 @@ class Exact:
 
     def _weights(self, product: Product) -> Array:
         """Shaped [lanes or 1, inputs, outputs]."""
-        if product.weights in self._unpacked:
-            return self._unpacked[product.weights]
+        if product in self._unpacked:
+            return self._unpacked[product]
         shape = product.bias.size, product.source.size
         weights = self._read(product.weights.whole)[:, product.plan.layout(*shape)[0].T]
         if product.weights.dtype == "int16":  # float64 holds these sums exactly, and multiplies fastest
             weights = (weights ^ product.plan.flips(*shape).T).astype(np.float64)
         if product.weights.kind == "constant":
-            self._unpacked[product.weights] = weights
+            self._unpacked[product] = weights
         return weights
 
     def _multiply(self, product: Product) -> Array:

@@ -74,11 +74,10 @@ def _normalised_exponential(function: Callable[[Value, int], Value]) -> Converte
 
 def _gemm(node: OnnxNode) -> Value:
     a, b = node.value(0), node.value(1)
-    if a.ndim != 2 or b.ndim != 2:
-        raise InputError(
-            f"it needs two matrices, but gets {list(a.shape)} and {list(b.shape)}. Export the model again."
-        )
-    product = (a.transpose() if node.get("transA") else a) @ (b.transpose() if node.get("transB") else b)
+    if b.ndim != 2:
+        raise InputError(f"its second input is shaped {list(b.shape)}, and must be a matrix. Export the model again.")
+    a = a.rearranged(lambda m: m.swapaxes(-1, -2)) if node.get("transA") and a.ndim > 1 else a
+    product = a @ (b.transpose() if node.get("transB") else b)
     return product * float(node.get("alpha", 1.0)) + node.value(2, 0.0) * float(node.get("beta", 1.0))
 
 
@@ -116,11 +115,6 @@ def _gelu(node: OnnxNode) -> Value:
 
 def _hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
     return fn.clip(x * alpha + beta, 0.0, 1.0)
-
-
-def _log_sum_exp(x: Value, axes: Any, keepdims: bool) -> Value:
-    total = tt.sum(fn.exp(tt.minimum(x - fn.max(x, axes, keepdims=True), 0.0)), axes, keepdims)
-    return fn.log(tt.maximum(total, 1.0)) + fn.max(x, axes, keepdims)
 
 
 def _by_channel(values: Value, x: Value) -> Value:
@@ -227,7 +221,7 @@ CONVERTERS: dict[str, Converter] = {
     "Reciprocal": _unary(lambda x: x**-1),
     "ReduceL1": _reduction(lambda x, *how: tt.sum(abs(x), *how)),
     "ReduceL2": _reduction(lambda x, *how: fn.sqrt(tt.sum(x * x, *how))),
-    "ReduceLogSumExp": _reduction(_log_sum_exp),
+    "ReduceLogSumExp": _reduction(fn.logsumexp),
     "ReduceMax": _reduction(fn.max),
     "ReduceMean": _reduction(fn.mean),
     "ReduceMin": _reduction(fn.min),

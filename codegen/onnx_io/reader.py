@@ -19,7 +19,6 @@ from ..programs import Entry, Program, Role, Signal, variable
 from .interpreter import Interpreter
 from .model_file import check_limits, cut_to, graph_inputs, metadata_of
 
-OLDEST_OPSET = 6
 _SIGNAL_FIELDS = ("low", "high", "units", "labels", "initial")
 _REAL_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16)
 
@@ -38,11 +37,6 @@ class Reading:
 class OnnxReader:
     def __init__(self, model: onnx.ModelProto, reading: Reading) -> None:
         check_limits(model)
-        opset = max(
-            (item.version for item in model.opset_import if item.domain in ("", "ai.onnx")), default=OLDEST_OPSET
-        )
-        if opset < OLDEST_OPSET:
-            raise InputError(f"the model uses opset {opset}. Export it with opset {OLDEST_OPSET} or later.")
         self.reading, self.metadata = reading, metadata_of(model)
         self.entries = self._entries(model)
         self.state_names = {name for entry in self.entries.values() for name in entry["updates"]}

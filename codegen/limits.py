@@ -1,0 +1,127 @@
+"""The limits that each value is scaled for: twice what the search saw, cut to what its operands make possible."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from . import operations as op
+from .curves import CURVE, EXP, SIGMOID
+from .errors import InputError
+from .graph import Interval, Node
+from .programs import Program
+
+MARGIN = 2.0
+POLE_MARGIN = 4.0  # toward a pole the margin is a ratio
+NEAR_POLE = 1e-5  # of an argument's largest size
+NOISE = 2.0**-10  # of what a value is made from: rounding alone may move it this far
+
+_PASS_THROUGH = (op.TAKE, op.CONCAT, op.WINDOW, op.MAXIMUM, op.MINIMUM, op.WHERE, op.GREATER, op.EQUAL, op.CONSTANT)
+
+
+def follows_operands(node: Node) -> bool:
+    """Whether interval arithmetic loses nothing here, so that the operands' margin serves for this node too."""
+    scaled = node.operation in (op.ADD, op.MULTIPLY) and op.is_constant(node.operands[1])
+    return scaled or node.operation in _PASS_THROUGH
+
+
+def singularity(node: Node) -> InputError:
+    return InputError(
+        f"'{node.label}' has a singularity inside the input ranges: the argument of its {node.data.name} reaches "
+        f"{'zero' if node.data.has_pole else 'below zero'}. Narrow the ranges, or clip the argument in the model."
+    )
+
+
+def settle_limits(program: Program, seen: Mapping[Node, Interval]) -> tuple[dict[Node, Interval], dict[Node, Interval]]:
+    """The limits of each node that was seen, and the domain of each curve."""
+    entries = program.entries.values()
+    nodes = list(dict.fromkeys(node for entry in entries for node in (*entry.arguments, *entry.updates, *entry.nodes)))
+    feeds = [(state, update) for entry in entries for state, update in entry.updates.items() if not state.data.range]
+    kept = {node: seen[node] for node in nodes if node.operation in (op.VARIABLE, op.CARRIED) and node in seen}
+    for loop in (node for node in nodes if node.operation is op.LOOP and node in seen):
+        for carried, _, update in zip(*loop.data.split(loop.operands)[:3], strict=True):
+            kept[carried] = kept[carried].hull(seen[update])
+            feeds.append((carried, update))
+    kept = {node: values.widened(MARGIN) for node, values in kept.items()}
+
+    limits, domains = _propagate(nodes, seen, kept)
+    # What is kept needs room for the rounding of its update, even if it never moves.
+    for variable, update in feeds:
+        if variable in kept and update in limits:
+            still = kept[variable].radius < limits[update].radius / 64
+            kept[variable] = Interval(*np.where(still, kept[variable].hull(limits[update]), kept[variable]))
+    return _propagate(nodes, seen, kept) if feeds else (limits, domains)
+
+
+def _propagate(
+    nodes: list[Node], seen: Mapping[Node, Interval], kept: Mapping[Node, Interval]
+) -> tuple[dict[Node, Interval], dict[Node, Interval]]:
+    limits: dict[Node, Interval] = {}
+    domains: dict[Node, Interval] = {}
+    for node in nodes:
+        if node.operation is op.VARIABLE and node.data.range:
+            limits[node] = node.data.range
+        elif node in kept:
+            limits[node] = kept[node]
+        elif node not in seen or node.operation is op.LOOP:
+            continue
+        elif node.operation is op.PART:
+            carried, _, _, emitted = node.operands[0].data.split(node.operands[0].operands)
+            source = limits[[*carried, *emitted][node.data.number]]
+            limits[node] = Interval(*(np.resize(side, node.size) for side in source))
+        elif node.operation is CURVE:
+            domains[node] = _domain(node, seen[node.operands[0]], limits)
+            limits[node] = _of_curve(node, seen[node], node.data.image(domains[node]))
+        else:
+            possible = _possible(node, limits)
+            exact = follows_operands(node) or _is_gated(node, limits)
+            limits[node] = possible if exact else _padded(seen[node], possible)
+    return limits, domains
+
+
+def _possible(node: Node, limits: Mapping[Node, Interval]) -> Interval:
+    assert node.operation.bounds
+    return node.operation.bounds(node, *(limits[operand] for operand in node.operands))
+
+
+def _at_least(values: Interval, radius: np.ndarray | float) -> Interval:
+    return values.hull(Interval(values.middle - radius, values.middle + radius))
+
+
+def _padded(seen: Interval, possible: Interval) -> Interval:
+    """A value that cancels to nothing is all rounding, and is given all that is possible."""
+    padded = np.clip(_at_least(seen.widened(MARGIN), NOISE * possible.radius), *possible)
+    return Interval(*np.where(seen.radius <= NOISE**2 * possible.radius, possible, padded))
+
+
+def _of_curve(node: Node, seen: Interval, possible: Interval) -> Interval:
+    if node.data is EXP and possible.high.max() <= 1.0:  # the weights of a softmax, any of which may win
+        return Interval(np.zeros(node.size), np.full(node.size, possible.high.max()))
+    everything = (node.data is SIGMOID) | (seen.radius <= 1e-12 * seen.magnitude)
+    padded = Interval(*np.where(everything, possible, np.clip(seen.widened(MARGIN), *possible)))
+    if node.data.exponent is not None or node.data is EXP:
+        return padded
+    error = NOISE / 4 * padded.magnitude.max() + 1e-12  # the elements share a table, and so share its error
+    return Interval(padded.low - error, padded.high + error)
+
+
+def _is_gated(node: Node, limits: Mapping[Node, Interval]) -> bool:
+    """A gate that was shut in every sample can open by a large ratio, for which doubling is no margin."""
+    gates = node.operands if node.operation is op.MULTIPLY else ()
+    return any(gate.data is SIGMOID or (gate.data is EXP and limits[gate].high.max() <= 1) for gate in gates)
+
+
+def _domain(node: Node, seen: Interval, limits: Mapping[Node, Interval]) -> Interval:
+    curve, argument = node.data, node.operands[0]
+    reach = _possible(argument, limits) if argument.operation is op.LEARNED_DENSE else limits[argument]
+    if not curve.has_pole:
+        return Interval(*np.clip(reach, *curve.domain))
+    nearest = np.minimum(np.abs(seen.low), np.abs(seen.high))
+    unproved = (reach.low <= 0) & (reach.high >= 0)
+    if np.any((seen.low * seen.high <= 0) | (unproved & (nearest < NEAR_POLE * seen.magnitude))):
+        raise singularity(node)
+    return Interval(
+        np.where(seen.low > 0, np.maximum(reach.low, nearest / POLE_MARGIN), reach.low),
+        np.where(seen.low > 0, reach.high, np.minimum(reach.high, -nearest / POLE_MARGIN)),
+    )
