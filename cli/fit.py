@@ -17,7 +17,7 @@ def fit(
     seed: Annotated[int, Option(min=0)] = 0,
     model: Annotated[str, Option(help="auto, linear, narx, state-space, gru or graybox.")] = "auto",
     equations: Annotated[Path | None, Option(metavar="FILE.py", help="Run this file for a gray box.")] = None,
-    max_weights: Annotated[int, Option(min=1, help="The most weights that the model may have.")] = 600,
+    max_weights: Annotated[int, Option(min=1, help="The most weights that the model may have.")] = 1200,
     effort: Annotated[float, Option(help="Scales the length of the search.")] = 1.0,
     time: Time = None,
     sample_time: Annotated[float | None, Option(metavar="SECONDS", help="[default: from the time column]")] = None,

@@ -8,7 +8,7 @@ from typing import Any
 from ..codegen import InputError
 from ..pipeline import Options
 
-DEMOS = ["f16"]
+DEMOS = ["f16", "f16-graybox"]
 
 
 def run_demo(

@@ -79,10 +79,10 @@ def from_cell(cell: Cell, spreads: dict[str, float], state_limits: Array, data: 
 
 def train_cell(model: Model, fold: Fold, decays: Sequence[float]) -> Iterator[Stage]:
     """The path of an untrained cell. Its observer is designed afresh while the dynamics are still taking shape."""
-    for segments in fold.lead_in:
-        for _ in range(2):
-            model = train(_with_new_observer(model, segments.data), segments, _LEAD_IN_DECAY, 8)
-    yield from relax(model, fold, decays)
+    # Each step in time costs far more in PyTorch, so the long horizon of a slow plant is left out.
+    for _ in range(2):
+        model = train(_with_new_observer(model, fold.training.data), fold.lead_in[0], _LEAD_IN_DECAY, 8)
+    yield from relax(model, fold.lead_in[-1] if len(fold.lead_in) > 1 else fold.training, decays)
 
 
 def _with_new_observer(model: Model, data: Dataset) -> Model:

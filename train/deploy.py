@@ -1,5 +1,6 @@
 """A committee of fitted models as one ONNX step function, with all that the compiler needs in its metadata."""
 
+import json
 from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
@@ -9,11 +10,17 @@ import numpy as np
 import onnx
 import torch
 
-from ..codegen import InputError
+from ..codegen import CheckError, InputError
+from ..codegen.onnx_io.model_file import METADATA_KEY
+from ..pipeline.accuracy import Trial
+from ..pipeline.options import Options
+from ..pipeline.precision import SAFE_SHARE, PrecisionSearch
+from ..pipeline.prepare import prepare
 from .dataset import Dataset, Signals
 from .export import to_onnx
 from .layers import Clip, Scaling, dense
 from .model import Model
+from .selection import trimmed
 
 _TRAINED_SLACK = 0.05  # of the span, so that noise on an input at its edge is not flagged
 
@@ -110,7 +117,7 @@ def committee_to_onnx(models: Sequence[Model], data: Dataset, tolerance: float) 
     }
     examples = [torch.zeros(1, size) for size in (len(data.inputs), len(data.outputs), len(initial), len(data.inputs))]
     try:
-        return to_onnx(
+        model = to_onnx(
             committee,
             examples,
             input_names=["u", "measured", "state", "last_input"],
@@ -120,6 +127,23 @@ def committee_to_onnx(models: Sequence[Model], data: Dataset, tolerance: float) 
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise InputError(f"PyTorch cannot export the equations to ONNX: {cause}. Use simpler operations.") from error
+    metadata["tolerance"] = max(tolerance, _reachable_tolerance(model))
+    onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
+    return model
+
+
+def _reachable_tolerance(model: onnx.ModelProto) -> float:
+    """Just above what 32 bits give, so that the compiler then widens every layer and passes.
+
+    The compiler tests on inputs far wilder than any log, where a sound model may magnify the least rounding.
+    """
+    options = Options(precision="int32")
+    try:
+        analysis = prepare(model, options).analysis
+    except (CheckError, InputError):  # the file still runs as ONNX, and compiling it will name the cause
+        return 0.0
+    errors = PrecisionSearch(analysis, Trial(analysis, options.horizon, None), options, np.inf).choose().errors
+    return min(1.0, 0.95 * errors.share / SAFE_SHARE)
 
 
 def _describe(signals: Signals) -> dict[str, Any]:
@@ -128,7 +152,10 @@ def _describe(signals: Signals) -> dict[str, Any]:
 
 
 def _trimmed_mean(values: Sequence[torch.Tensor]) -> torch.Tensor:
-    total = reduce(torch.add, values)
-    if len(values) <= 2:
-        return total / len(values)
-    return (total - reduce(torch.maximum, values) - reduce(torch.minimum, values)) / (len(values) - 2)
+    """As `selection.combine`, by passes of a bubble sort that each carry off one extreme."""
+    kept = list(values)
+    for carry, leave in [(torch.maximum, torch.minimum), (torch.minimum, torch.maximum)] * trimmed(len(values)):
+        extreme = kept.pop()
+        for index, value in enumerate(kept):
+            extreme, kept[index] = carry(extreme, value), leave(extreme, value)
+    return reduce(torch.add, kept) / len(kept)

@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 import torch
 
+from ..codegen.onnx_io.model_file import METADATA_KEY
 from ..runtime.files import write_whole
 
 
@@ -53,7 +54,7 @@ def to_onnx(
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info):
         part.ClearField("metadata_props")
     if metadata is not None:
-        onnx.helper.set_model_props(model, {"trimtab": json.dumps(metadata)})
+        onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
     return model
 
 

@@ -1,13 +1,12 @@
 """What a fit found, as lines of text and as a page with plots."""
 
-import base64
-import io
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from ..firmware_templates import render
+from ..pipeline.report import embedded
 from ..runtime.files import write_whole
 from .dataset import Signals
 from .fitting import Fit
@@ -52,7 +51,7 @@ def write_fit_report(result: Fit, path: str | Path) -> None:
         "Candidates": [["structure", "weights", "held-out RMSE, of the outputs' deviation"], *candidates],
     }
     caption = "A free run over the training data, and its residuals."
-    plots = {caption: base64.b64encode(png(fit_figure(result))).decode()}
+    plots = {caption: embedded(fit_figure(result))}
     write_whole(path, render("fit_report.html.j2", summary=summary(result), tables=tables, plots=plots).encode())
 
 
@@ -77,12 +76,6 @@ def fit_figure(result: Fit) -> Figure:
     for axis in axes[-1]:
         axis.set_xlabel("sample")
     return figure
-
-
-def png(figure: Figure) -> bytes:
-    stream = io.BytesIO()
-    figure.savefig(stream, format="png", dpi=100)
-    return stream.getvalue()
 
 
 def _headings(signals: Signals) -> list[str]:

@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
 from ..codegen import InputError
+from ..codegen.sampling import HORIZON
 from ..runtime.files import write_whole
 from ..runtime.logs import ColumnKey, Log, read_log
 from .covering import Coverage, coverage
@@ -29,12 +31,14 @@ from .selection import (
     refit,
     unfamiliar_inputs,
 )
-from .validation import Fold, Trial, free_run_errors, make_fold, make_folds
+from .validation import Fold, Trial, best_stage, free_run_errors, make_fold, make_folds
+
+Tried = TypeVar("Tried")
 
 MODEL_KINDS = ("auto", "linear", "narx", "state-space", "gru", "graybox")
 
-_SEARCH_EFFORT = 45.0
-_REFIT_EFFORT = 25.0
+_SEARCH_EFFORT = 50.0
+_REFIT_EFFORT = 30.0
 # An independent error of this share of the RMSE adds under 5% to it, even if it is at its worst all the time.
 _ROUNDING_SHARE = 0.3
 
@@ -46,6 +50,7 @@ class FittedModel:
     labels: tuple[str, ...]
     members: tuple[Model, ...]
     data: Dataset
+    horizon: int  # steps of the free runs that it was judged on
     held_out_rmse: Array
     training_rmse: Array
 
@@ -57,7 +62,9 @@ class FittedModel:
     def tolerance(self) -> float:
         """The share of span that fixed point may cost."""
         rmse = np.minimum(self.held_out_rmse, self.training_rmse)
-        return float(np.clip(np.min(_ROUNDING_SHARE * rmse / np.ptp(self.data.outputs.limits, axis=0)), 1e-5, 1e-2))
+        share = np.min(_ROUNDING_SHARE * rmse / np.ptp(self.data.outputs.limits, axis=0))
+        # In a slow plant, rounding keeps adding up long after the steps over which the compiler measures it.
+        return float(np.clip(share * min(1, HORIZON / self.horizon), 1e-6, 1e-2))
 
     @property
     def equations(self) -> Equations:
@@ -99,7 +106,7 @@ def fit(
     model: str = "auto",
     equations: Equations | None = None,
     seed: int = 0,
-    max_weights: int = 600,
+    max_weights: int = 1200,
     effort: float = 1.0,
     time: ColumnKey | None = None,
     sample_time: float | None = None,
@@ -131,12 +138,12 @@ def fit(
             max_weights,
             effort * _SEARCH_EFFORT,
             random,
-            lambda trial, done: progress(trial.label, 0.8 * done),
+            lambda label, done: progress(label, 0.8 * done),
         )
         linear = _require(search.try_linear(), "linear", max_weights)
         best_linear = choose_linear(linear, folds, unfamiliar)
         baseline = fitted = _finish([best_linear], whole, effort / 10, random)
-        others: list[Trial] = []
+        others: list[list[Trial]] = []
         if cell:
             progress("gray box", 0.3)
             others = [search.try_cell("gray box", cell)]
@@ -152,7 +159,7 @@ def fit(
                 progress("fitting the chosen model to all the data", 0.8)
                 fitted = _finish(committee, whole, effort, random)
     progress("done", 1.0)
-    return Fit(fitted, baseline, (*linear, *others))
+    return Fit(fitted, baseline, (*linear, *map(best_stage, others)))
 
 
 def _finish(committee: list[Trial], whole: Fold, effort: float, random: np.random.Generator) -> FittedModel:
@@ -161,7 +168,7 @@ def _finish(committee: list[Trial], whole: Fold, effort: float, random: np.rando
     held_out = np.concatenate(held_out_errors(committee))
     training = combine([free_run_errors(member, whole.scoring) for member in members])
     rmse = [data.outputs.deviation * np.sqrt(np.mean(errors**2, axis=0)) for errors in (held_out, training)]
-    return FittedModel(tuple(trial.label for trial in committee), members, data, *rmse)
+    return FittedModel(tuple(trial.label for trial in committee), members, data, whole.horizon, *rmse)
 
 
 def _check_options(kind: str, equations: Equations | None, seed: int, effort: float) -> None:
@@ -173,7 +180,7 @@ def _check_options(kind: str, equations: Equations | None, seed: int, effort: fl
         raise InputError(f"Got seed {seed} and effort {effort:g}. The seed must be 0 or more, the effort above 0.")
 
 
-def _require(trials: list[Trial], kind: str, max_weights: int) -> list[Trial]:
+def _require(trials: list[Tried], kind: str, max_weights: int) -> list[Tried]:
     if not trials:
         raise InputError(
             f"No {kind} model of these signals fits within {max_weights} weights and the rows at hand. "

@@ -4,7 +4,9 @@ The cost is the sum over the outputs of the logarithm of their mean squared erro
 weighs each output by its own noise, and makes one range of decays suit clean and noisy logs alike.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
@@ -16,6 +18,8 @@ from .segments import Segments
 _GAIN_DECAY = 100.0  # divided by the rows of data
 _ERROR_FLOOR = 1e-10  # keeps the logarithm finite on noise-free data
 _PATIENCE = 5
+_PROBE = 0.1
+_MOST_BEND = 0.5
 
 
 def train(model: Model, segments: Segments, decay: float, iterations: int, tolerance: float = 2e-3) -> Model:
@@ -33,17 +37,26 @@ def train(model: Model, segments: Segments, decay: float, iterations: int, toler
     cost, run = evaluate(model)
     costs, damping, scale = [cost], 1e-3, np.zeros(len(stiffness))
     for _ in range(iterations):
+        importance = 1 / np.sqrt(mean_squared_error(run, segments) * segments.scored.sum())
         with np.errstate(all="ignore"):
-            curvature, descent = normal_equations(model, segments, run)
+            slopes = jacobian(model, segments, run, importance)
+            curvature = slopes.T @ slopes + np.diag(stiffness)
         if not np.isfinite(curvature).all():
             break
         model = replace(model, work=model.work + work_per_iteration(model, segments))
-        curvature += np.diag(stiffness)
-        descent -= stiffness * (model.parameters - model.anchor)
+        errors = (importance * (segments.measured - run.outputs)[segments.scored]).ravel()
+        descent = errors @ slopes - stiffness * (model.parameters - model.anchor)
         scale = np.maximum(0.5 * scale, np.diag(curvature) + 1e-9)
         for attempt in range(8):
-            step = _solve(curvature + np.diag(damping * scale), descent)
-            trial = replace(model, parameters=model.parameters + step)
+            solve = _solver(curvature + np.diag(damping * scale))
+            step = solve(descent)
+            # Geodesic acceleration: bend the step by the outputs' second derivative along it.
+            probe = evaluate(replace(model, parameters=model.parameters + _PROBE * step))[1]
+            moved = (importance * (probe.outputs - run.outputs)[segments.scored]).ravel()
+            bend = -solve((moved / _PROBE - slopes @ step) @ slopes) / _PROBE
+            if not scale @ bend**2 < _MOST_BEND**2 * scale @ step**2:
+                bend = np.zeros_like(bend)
+            trial = replace(model, parameters=model.parameters + step + bend)
             trial_cost, trial_run = evaluate(trial)
             if trial_cost < cost:
                 break
@@ -66,9 +79,10 @@ def mean_squared_error(run: Run, segments: Segments) -> Array:
 
 def influence(model: Model, segments: Segments) -> Array:
     """For each weight, the mean square by which a unit change of it moves the standardised free run."""
-    run = model.run(segments)
-    curvature = np.diag(normal_equations(model, segments, run)[0])[: len(model.weights)]
-    return np.asarray(curvature / np.mean(1 / mean_squared_error(run, segments)) + 1e-9)
+    importance = np.full(len(model.gain), (segments.scored.sum() * len(model.gain)) ** -0.5)
+    with np.errstate(all="ignore"):
+        slopes = jacobian(model, segments, model.run(segments), importance)[:, : len(model.weights)]
+        return np.asarray(np.clip(np.nan_to_num(np.sum(slopes**2, axis=0)), 1e-9, 1e100))
 
 
 def anchored(model: Model, segments: Segments) -> Model:
@@ -81,19 +95,17 @@ def anchored(model: Model, segments: Segments) -> Model:
     )
 
 
-def normal_equations(model: Model, segments: Segments, run: Run) -> tuple[Array, Array]:
-    """Half the Gauss-Newton Hessian, and half the downhill gradient, of the cost without its decay."""
+def jacobian(model: Model, segments: Segments, run: Run, importance: Array) -> Array:
+    """Of each scored output, times its `importance`, to each parameter. Sensitivities run forward in time."""
     length, batch, width = run.unclipped.shape
     size, count = run.states.shape[2], len(model.parameters)
     measured, inputs = segments.measured, segments.data.delayed_inputs(segments.rows, model.taps)
-    importance = segments.scored[..., None] / np.sqrt(mean_squared_error(run, segments) * segments.scored.sum())
-    residuals = importance * (measured - run.outputs)
     innovations = segments.primed[..., None] * (measured - run.unclipped[..., size:])
     low, high = np.hstack([model.state_limits, model.output_limits])
     passed = ((run.unclipped > low) & (run.unclipped < high)).astype(np.float64)
     passed[..., size:] *= importance
 
-    curvature, descent = np.zeros((count, count)), np.zeros(count)
+    result, filled = np.empty((int(segments.scored.sum()), width - size, count)), 0
     sensitivity = np.zeros((batch, size, count))
     chunk = max(1, model.dynamics.chunk_elements // (batch * width * count))
     buffer, weights = np.empty((chunk * batch, width, count)), len(model.weights)
@@ -109,26 +121,26 @@ def normal_equations(model: Model, segments: Segments, run: Run) -> tuple[Array,
         if segments.primed[times.start].any():
             by_gain = mix[..., None, :size] * innovations[times, :, None, :, None]
             block[..., weights:] = by_gain.reshape(len(block), width, -1)
-        jacobian = block.reshape(-1, batch, width, count)
-        for transition, total in zip(by_state.reshape(-1, batch, width, size), jacobian, strict=True):
+        totals = block.reshape(-1, batch, width, count)
+        for transition, total in zip(by_state.reshape(-1, batch, width, size), totals, strict=True):
             total += transition @ sensitivity
             sensitivity = total[:, :size]
         sensitivity = sensitivity.copy()
-        rows = jacobian[:, :, size:][segments.scored[times]].reshape(-1, count)
-        curvature += rows.T @ rows
-        descent += residuals[times][segments.scored[times]].ravel() @ rows
-    return curvature, descent
+        rows = totals[:, :, size:][segments.scored[times]]
+        result[filled : filled + len(rows)] = rows
+        filled += len(rows)
+    return result.reshape(-1, count)
 
 
 def work_per_iteration(model: Model, segments: Segments) -> float:
     count, (outputs, states) = len(model.parameters), model.gain.shape
     per_row = 300 + count * ((states + outputs) * (2.5 + 0.05 * states) + 0.015 * outputs * count)
-    return 1e-9 * float(15_000 * len(segments.rows) + per_row * segments.rows.size)
+    return 1e-9 * float(25_000 * len(segments.rows) + per_row * segments.rows.size)
 
 
-def _solve(matrix: Array, vector: Array) -> Array:
+def _solver(matrix: Array) -> Callable[[Array], Array]:
     """A matrix that rounding has left indefinite gives no step, which the caller answers with more damping."""
     try:
-        return np.asarray(cho_solve(cho_factor(matrix, check_finite=False), vector, check_finite=False))
+        return partial(cho_solve, cho_factor(matrix, check_finite=False), check_finite=False)
     except LinAlgError:
-        return np.zeros_like(vector)
+        return np.zeros_like

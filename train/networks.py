@@ -17,9 +17,17 @@ from .levenberg import influence
 from .model import Cell, Model, Step
 from .segments import Segments
 
-_SHARPNESS = 1.5  # of a new unit, in standard deviations of its input
-_HIDDEN_FREEDOM = 0.5
-_READOUT_FREEDOM = 2.0
+
+class Prior(NamedTuple):
+    """How new units start, and how far weight decay lets them move."""
+
+    sharpness: float  # the spread of a unit's sum, for standardised features
+    hidden_freedom: float  # in sharpnesses
+    readout_freedom: float  # in changes that move the outputs by their own size
+
+
+SHARP = Prior(1.5, 0.5, 2.0)  # for kinks, friction and overflow
+SMOOTH = Prior(0.7, 1.0, 10.0)  # for gentle curves, which it also extrapolates better
 
 
 class Wiring(torch.nn.Module):
@@ -132,7 +140,7 @@ class Network:
         return np.eye(units.stop)[:, list(fed)], np.eye(activations.stop)[:, list(values)]
 
 
-def add_units(linear: Model, units: int, segments: Segments, random: np.random.Generator) -> Model:
+def add_units(linear: Model, units: int, prior: Prior, segments: Segments, random: np.random.Generator) -> Model:
     """The same model with a tanh layer whose readout is zero.
 
     Decay holds the hidden weights near their random start, not near zero, so strong decay does not kill a unit.
@@ -140,7 +148,7 @@ def add_units(linear: Model, units: int, segments: Segments, random: np.random.G
     assert isinstance(linear.dynamics, Network)
     network = replace(linear.dynamics, units=units)
     rows, results = linear.dynamics.layers(linear.weights).bypass.shape
-    hidden_spread = _SHARPNESS * np.vstack([np.full((rows - 1, units), (rows - 1) ** -0.5), np.ones(units)])
+    hidden_spread = prior.sharpness * np.vstack([np.full((rows - 1, units), (rows - 1) ** -0.5), np.ones(units)])
     hidden = hidden_spread * random.standard_normal((rows, units))
 
     def insert(old: Array, hidden: Array, readout: Array) -> Array:
@@ -153,7 +161,9 @@ def add_units(linear: Model, units: int, segments: Segments, random: np.random.G
     return replace(
         model,
         anchor=insert(linear.anchor, hidden, silent),
-        spread=insert(linear.spread, _HIDDEN_FREEDOM * hidden_spread, silent + _READOUT_FREEDOM * readout_spread),
+        spread=insert(
+            linear.spread, prior.hidden_freedom * hidden_spread, silent + prior.readout_freedom * readout_spread
+        ),
     )
 
 

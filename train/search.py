@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,22 +12,47 @@ from .dataset import Dataset, Indices
 from .gru import gru
 from .levenberg import anchored, train
 from .model import Model, linearise
-from .networks import add_units, weights_per_unit
+from .networks import SHARP, SMOOTH, Prior, add_units, weights_per_unit
 from .segments import NOTHING, for_training
-from .validation import USUAL_HORIZON, Fold, Path, Stage, Trial, cross_validate, relax
+from .selection import choose_committee, held_out_errors
+from .validation import USUAL_HORIZON, Fold, Path, Stage, Trial, best_stage, cross_validate, relax, score
 
 Start = Callable[[Dataset, Sequence[slice], int, Indices], Model]
 
 _CAUTIOUS_DECAYS = (1000.0, 30.0, 3.0)
 _LINEAR_DECAYS = (0.3, 1e-3)
-_NETWORK_DECAYS = (1.0, 0.15, 2e-2, 3e-3, 3e-4, 1e-5)
+_NETWORK_DECAYS = (0.5, 5e-2, 5e-3, 5e-4, 2e-5)
 _LONGEST_HORIZON = 2000
 _STRUCTURES = [(kind, order) for order in (2, 3, 4, 6, 8) for kind in ("narx", "state-space")] + [("narx", 1)]
 _STARTS: dict[str, Start] = {"narx": starts.arx, "state-space": starts.subspace}
-_UNITS = 8
+_MOST_BASES = 4
 _GRU_UNITS = (2, 4, 8)
-_CELL_DECAYS = (3e-2, 3e-3, 3e-4, 3e-5)
+_CELL_DECAYS = (2e-2, 1e-3, 5e-5)
 _SHORT_LOG = 2500
+
+
+class Recipe(NamedTuple):
+    prior: Prior
+    units: int
+    short_horizon: bool
+    bases: int  # how many of the best structures to try it on
+
+
+# A short log holds few long runs but many short ones, and wants many different models to take the middle of.
+_SHORT_LOG_RECIPES = (
+    Recipe(SHARP, 8, True, _MOST_BASES),
+    Recipe(SMOOTH, 8, False, 2),
+    Recipe(SHARP, 8, True, _MOST_BASES),
+    Recipe(SHARP, 8, False, 2),
+    *[Recipe(SHARP, 8, True, _MOST_BASES)] * 4,
+)
+_LONG_LOG_RECIPES = (
+    Recipe(SMOOTH, 8, False, _MOST_BASES),
+    Recipe(SHARP, 8, False, 2),
+    Recipe(SMOOTH, 16, False, 2),
+    Recipe(SHARP, 16, True, 2),
+    *[Recipe(SMOOTH, 8, False, 2)] * 4,
+)
 
 
 def choose_horizon(data: Dataset, random: np.random.Generator) -> int:
@@ -53,7 +79,7 @@ class Search:
     max_weights: int
     effort: float
     random: np.random.Generator
-    report: Callable[[Trial, float], None]
+    report: Callable[[str, float], None]
     spent: float = 0.0
     linear: dict[tuple[str, int], Trial] = field(default_factory=dict)
 
@@ -65,41 +91,52 @@ class Search:
             if without and delayed and delayed.score < 0.97 * without.score:
                 dead_times = suspected
         for kind, order in _STRUCTURES:
-            affordable = self.spent < 0.25 * self.effort or order <= 2 or (kind == "state-space" and order <= 6)
+            affordable = (
+                self.spent < 0.15 * self.effort
+                or order <= 2
+                or (kind == "state-space" and order <= 4 + len(self.data.outputs) // 2)
+            )
             if affordable and (trial := self._fit_linear(kind, order, dead_times)):
                 self.linear[kind, order] = trial
         return list(self.linear.values())
 
-    def try_networks(self, kinds: Sequence[str]) -> list[Trial]:
-        """Add a tanh layer to the linear models, then try the best of those again, wider and from other weights."""
+    def try_networks(self, kinds: Sequence[str]) -> list[list[Trial]]:
+        """Add a tanh layer to the linear models, then try the best of those again in other ways."""
         queues = [
-            sorted((t for (k, _), t in self.linear.items() if k == kind), key=lambda t: t.score * t.size**0.15)
+            sorted((t for (k, _), t in self.linear.items() if k == kind), key=lambda t: t.score * t.size**0.3)
             for kind in kinds
         ]
         bases = [queue[rank] for rank in range(max(map(len, queues))) for queue in queues if rank < len(queue)]
-        tried: list[tuple[Trial, Trial]] = []
-        for base in bases:
-            if (self.spent < 0.65 * self.effort or not tried) and (trial := self._fit_network(base, _UNITS)):
-                tried.append((trial, base))
-        leaders = [base for _, base in sorted(tried, key=lambda pair: pair[0].score)[:2]]
-        for units in (2 * _UNITS, _UNITS // 2, _UNITS):
-            for base in leaders:
-                if self.spent < self.effort and (trial := self._fit_network(base, units)):
-                    tried.append((trial, base))
-        return [trial for trial, _ in tried]
+        first, *others = _SHORT_LOG_RECIPES if len(self.data) <= _SHORT_LOG else _LONG_LOG_RECIPES
+        paths: list[list[Trial]] = []
+        scores: dict[Trial, float] = {}
+        halfway = (self.spent + self.effort) / 2
+        for base in bases[: _MOST_BASES + 2]:
+            if (self.spent < halfway or len(paths) < len(kinds)) and (path := self._fit_network(base, first)):
+                paths.append(path)
+                scores[base] = best_stage(path).score
+        if paths and not self._promising(paths):
+            return paths
+        leaders = sorted(scores, key=scores.__getitem__)[:_MOST_BASES]
+        for recipe in others:
+            for base in leaders[: recipe.bases]:
+                if self.spent < self.effort and (path := self._fit_network(base, recipe)):
+                    paths.append(path)
+        return paths
 
-    def try_grus(self) -> list[Trial]:
-        trials: list[Trial] = []
-        for units in _GRU_UNITS:
-            model = gru(self.data, units, self.random)
-            if len(model.parameters) <= self.max_weights:
-                trials.append(self.try_cell(f"GRU, {units} units", model))
-        return trials
+    def try_grus(self) -> list[list[Trial]]:
+        models = {units: gru(self.data, units, self.random) for units in _GRU_UNITS}
+        allowed = {units: model for units, model in models.items() if len(model.parameters) <= self.max_weights}
+        return [self.try_cell(f"GRU, {units} units", model) for units, model in allowed.items()]
 
-    def try_cell(self, label: str, model: Model) -> Trial:
+    def try_cell(self, label: str, model: Model) -> list[Trial]:
         """A PyTorch cell costs some ten times as much to train, so it is validated on fewer folds."""
         folds = self.folds[1::3] if len(self.data) <= _SHORT_LOG else self.folds[1:2]
-        return self._validate(label, lambda fold: train_cell(model, fold, _CELL_DECAYS), folds)
+        return self._validate(label, lambda fold: train_cell(model, fold, _CELL_DECAYS), folds, 2)
+
+    def _promising(self, paths: list[list[Trial]]) -> bool:
+        committee = choose_committee(paths, self.max_weights, len(self.data))
+        return score(held_out_errors(committee)) < min(trial.score for trial in self.linear.values())
 
     def _fit_linear(self, kind: str, order: int, dead_times: Indices) -> Trial | None:
         start = _STARTS[kind]
@@ -108,34 +145,37 @@ class Search:
         if len(start(self.data, self.folds[0].pieces, order, dead_times).parameters) > self.max_weights:
             return None
 
-        def path(fold: Fold) -> Iterator[Stage]:
+        def unbounded(fold: Fold) -> Iterator[Stage]:
             # Where disturbances dominate, least squares is hard to beat, so the path starts close to it.
-            fitted = model = anchored(start(self.data, fold.pieces, order, dead_times), fold.training)
-            for stage in relax(model, fold, _CAUTIOUS_DECAYS, 6):
-                yield Stage(starts.bounded(stage.model, fold.training), stage.decay, may_stop=False)
-            model = replace(fitted, work=stage.model.work)
+            fitted = anchored(start(self.data, fold.pieces, order, dead_times), fold.training)
+            cautious = list(relax(fitted, fold.training, _CAUTIOUS_DECAYS, 4))
+            yield from cautious
+            model = replace(fitted, work=cautious[-1].model.work)
             for segments in fold.lead_in:
-                model = train(anchored(model, segments), segments, 1e-2, 10)
-            for stage in relax(anchored(model, fold.training), fold, _LINEAR_DECAYS):
-                yield Stage(starts.bounded(stage.model, fold.training), stage.decay)
+                model = train(anchored(model, segments), segments, 1e-2, 8)
+            yield from relax(anchored(model, fold.training), fold.training, _LINEAR_DECAYS)
+
+        def path(fold: Fold) -> Iterator[Stage]:
+            return (Stage(starts.bounded(model, fold.training), decay) for model, decay in unbounded(fold))
 
         delay = f", dead time {'/'.join(map(str, dead_times))}" if dead_times.any() else ""
-        return self._validate(f"linear {kind}, order {order}{delay}", path)
+        return best_stage(self._validate(f"linear {kind}, order {order}{delay}", path, self.folds, 4))
 
-    def _fit_network(self, base: Trial, units: int) -> Trial | None:
+    def _fit_network(self, base: Trial, recipe: Recipe) -> list[Trial]:
         seed = self.random.integers(2**32)
-        units = min(units, (self.max_weights - base.size) // weights_per_unit(base.stage(self.folds[0]).model))
+        units = min(recipe.units, (self.max_weights - base.size) // weights_per_unit(base.stage(self.folds[0]).model))
 
         def path(fold: Fold) -> Iterator[Stage]:
-            linear = anchored(base.stage(fold).model, fold.training)
-            yield from relax(
-                add_units(linear, units, fold.training, np.random.default_rng(seed)), fold, _NETWORK_DECAYS
-            )
+            segments = fold.lead_in[-1] if recipe.short_horizon else fold.training
+            linear = anchored(base.stage(fold).model, segments)
+            model = add_units(linear, units, recipe.prior, segments, np.random.default_rng(seed))
+            return relax(model, segments, _NETWORK_DECAYS)
 
-        return self._validate(f"{base.label.removeprefix('linear ')}, {units} units", path) if units > 0 else None
+        label = f"{base.label.removeprefix('linear ')}, {units} units"
+        return self._validate(label, path, self.folds, 4) if units > 0 else []
 
-    def _validate(self, label: str, path: Path, folds: Sequence[Fold] = ()) -> Trial:
-        trial = cross_validate(label, path, folds or self.folds)
-        self.spent += trial.work
-        self.report(trial, min(1.0, self.spent / self.effort))
-        return trial
+    def _validate(self, label: str, path: Path, folds: Sequence[Fold], least: int) -> list[Trial]:
+        trials = cross_validate(label, path, folds, least)
+        self.spent += sum(stage.model.work for stage in trials[-1].stages.values())
+        self.report(label, min(1.0, self.spent / self.effort))
+        return trials

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from .dataset import Array, Dataset, Indices
 
+Span = tuple[int, int, int]  # first primed row, first free row, stop
+
 WARMUP = 50
 NOTHING = slice(0, 0)
 _SHORTEST_WARMUP = 5
@@ -46,7 +48,7 @@ def for_training(data: Dataset, held_out: slice, horizon: int, samples: int, ran
             primed = _SHORTEST_WARMUP if start == record.start else random.integers(warmup // 3, warmup + 1)
             free = min(start + primed, (start + piece.stop) // 2)
             spans.append((start, free, min(start + length, record.stop)))
-    segments = _batch(data, spans, samples)
+    segments = _batch(data, _informative(data, spans, held_out, -(-samples // length)), samples)
     return replace(segments, scored=segments.scored & ~_within(segments.rows, held_out))
 
 
@@ -75,15 +77,29 @@ def without(records: Sequence[slice], block: slice) -> list[slice]:
     return [piece for piece in before + after if piece.stop - piece.start > 2 * _SHORTEST_WARMUP]
 
 
+def _informative(data: Dataset, spans: list[Span], held_out: slice, count: int) -> list[Span]:
+    """From a long log, half of the segments are those that go farthest out, where samples are rare."""
+    if len(spans) < 2 * count:
+        return spans
+    reach = np.abs(data.outputs.values).max(axis=1)
+    reach[held_out] = 0
+    ranked = sorted(spans, key=lambda span: -reach[span[1] : span[2]].max())
+    others = sorted(ranked[count // 2 :])
+    return ranked[: count // 2] + [others[index] for index in _spread(len(others), count - count // 2)]
+
+
+def _spread(available: int, count: int) -> Indices:
+    return np.linspace(0, available - 1, min(count, available)).round().astype(np.int64)
+
+
 def _within(rows: Indices, block: slice) -> NDArray[np.bool_]:
     return np.asarray((rows >= block.start) & (rows < block.stop))
 
 
-def _batch(data: Dataset, spans: Sequence[tuple[int, ...]], samples: int) -> Segments:
-    """Each span is (first primed row, first free row, stop). Keeps an even spread of them."""
+def _batch(data: Dataset, spans: Sequence[Span], samples: int) -> Segments:
+    """Keeps an even spread of the spans, with about `samples` rows in all."""
     table = np.array(spans)
     length = int((table[:, 2] - table[:, 0]).max())
-    count = min(len(table), -(-samples // length))
-    start, free, stop = table[np.linspace(0, len(table) - 1, count).round().astype(int)].T
+    start, free, stop = table[_spread(len(table), -(-samples // length))].T
     rows = start + np.arange(length)[:, None]
     return Segments(data, np.minimum(rows, stop - 1), rows < free, (rows >= free) & (rows < stop))

@@ -10,37 +10,57 @@ from .levenberg import train, work_per_iteration
 from .model import Model
 from .networks import Network
 from .segments import NOTHING, Segments, for_scoring, for_training
-from .validation import Fold, Trial, free_run_errors, score
+from .validation import USUAL_HORIZON, Fold, Trial, best_stage, free_run_errors, score
 
-_COMMITTEE_SIZES = (1, 3, 5)
+_ALONE = 1.25  # nothing outvotes a single network where it strays
+_LUCK = 25.0
+_PER_MEMBER = 0.003
 _WORST_MEMBER = 2.0  # times the best trial's error
 _WORTHWHILE = 0.95  # times the linear model's error
-_MOST_POLISH_ROWS = 30_000
-_WEAK_DECAY = 1e-3
+_STRAYED = 1.3
+_MOST_POLISH_ROWS = 20_000
+_MOST_CELL_ROWS = 10_000
+_CELL_ITERATIONS = 20
 
 
 def combine(predictions: Sequence[Array]) -> Array:
-    """A committee's answer: the mean without the highest and the lowest, so that one stray member does no harm."""
-    ordered = np.sort(predictions, axis=0)
-    return np.asarray((ordered[1:-1] if len(ordered) > 2 else ordered).mean(axis=0))
+    """A committee's answer: the mean of its middle members, so that those that stray do no harm."""
+    dropped = trimmed(len(predictions))
+    return np.asarray(np.sort(predictions, axis=0)[dropped : len(predictions) - dropped].mean(axis=0))
+
+
+def trimmed(members: int) -> int:
+    """How many of a committee's answers are dropped at each end."""
+    return (members + 1) // 4
 
 
 def held_out_errors(members: Sequence[Trial]) -> list[Array]:
     return [combine(errors) for errors in zip(*(member.errors for member in members), strict=True)]
 
 
-def choose_committee(trials: Sequence[Trial], max_weights: int, rows: int) -> list[Trial]:
-    """The best trial, or the best few. On a short log the best one was partly lucky, so it is handicapped."""
-    members: list[Trial] = []
-    ranked = sorted(trials, key=lambda trial: trial.score)
-    for trial in ranked:
-        if trial.score <= _WORST_MEMBER * ranked[0].score and sum(m.size for m in members) + trial.size <= max_weights:
-            members.append(trial)
+def choose_committee(paths: Sequence[Sequence[Trial]], max_weights: int, rows: int) -> list[Trial]:
+    """The best few trials, at most one from each path.
 
-    def expected_error(size: int) -> float:
-        return float(score(held_out_errors(members[:size])) * (1 + 5 / np.sqrt(rows * size)) * (1 + 0.005 * size))
+    Averaging does part of the work of weight decay, so committees that skip the early stages are tried too.
+    A small committee may owe its score to luck, the more so on a short log, so it is handicapped.
+    """
+    committees = []
+    for skipped in range(max(map(len, paths))):
+        ranked = sorted((best_stage(path[skipped:]) for path in paths if path[skipped:]), key=lambda t: t.score)
+        members: list[Trial] = []
+        for trial in ranked:
+            affordable = sum(member.size for member in members) + trial.size <= max_weights
+            if affordable and trial.score <= _WORST_MEMBER * ranked[0].score:
+                members.append(trial)
+                if len(members) % 2:
+                    committees.append(members.copy())
 
-    return members[: min((size for size in _COMMITTEE_SIZES if size <= len(members)), key=expected_error)]
+    def expected_error(members: list[Trial]) -> float:
+        luck = 1 + _LUCK / np.sqrt(rows * len(members))
+        risk = _ALONE if len(members) == 1 else 1 + _PER_MEMBER * len(members)
+        return float(score(held_out_errors(members)) * luck * risk)
+
+    return min(committees, key=expected_error)
 
 
 def unfamiliar_inputs(data: Dataset) -> Segments:
@@ -83,15 +103,15 @@ def refit(trial: Trial, whole: Fold, effort: float, random: np.random.Generator)
     best, decay = min((stage.model for stage in stages), key=error), stages[0].decay
     data, segments = whole.training.data, whole.training
     if isinstance(best.dynamics, Network):
-        models = [trial.stage(whole).model, best]
-        if len(data) > segments.rows.size:
-            # The search saw a sample of a long log. More rows bear out more detail, and so want less decay.
-            segments = for_training(data, NOTHING, whole.horizon, _MOST_POLISH_ROWS, random)
-            decay *= whole.training.rows.size / segments.rows.size
-        if segments is whole.training and decay > _WEAK_DECAY:
-            return min(models, key=error)
-        best = min(models, key=error)
+        replayed = trial.stage(whole).model
+        best = replayed if error(replayed) < _STRAYED * error(best) else best
+        if len(data) <= segments.rows.size:
+            return best
+        # The search saw a sample of a long log. More rows bear out more detail, and so want less decay.
+        segments = for_training(data, NOTHING, whole.horizon, _MOST_POLISH_ROWS // len(data.outputs), random)
+        decay *= whole.training.rows.size / segments.rows.size
         iterations = int(np.clip(effort / work_per_iteration(best, segments), 5, 300))
     else:
-        iterations = 40
+        segments = for_training(data, NOTHING, USUAL_HORIZON, min(_MOST_CELL_ROWS, 4 * len(data)), random)
+        iterations = _CELL_ITERATIONS
     return min(best, train(best, segments, decay, iterations, tolerance=2e-4), key=error)

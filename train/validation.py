@@ -1,7 +1,8 @@
 """Blocked cross-validation on the training data."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -13,11 +14,11 @@ from .model import Model
 from .segments import NOTHING, Segments, for_scoring, for_training, without
 
 USUAL_HORIZON = 200
-_SHORT_HORIZON = 30
+_SHORT_HORIZON = 50
 _BLOCKS = 6
 _LONGEST_SCORED_RUN = 6000
 _MOST_SCORED_ROWS = 20_000
-_GIVE_UP = 1.2  # a path is left once its error has risen this far above its best
+_GIVE_UP = 1.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,6 @@ class Fold:
 class Stage(NamedTuple):
     model: Model
     decay: float
-    may_stop: bool = True  # false while later stages could still do much better than this one
 
 
 Path = Callable[[Fold], Iterator[Stage]]
@@ -41,20 +41,19 @@ Path = Callable[[Fold], Iterator[Stage]]
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """The best stage of a path, with its model and its held-out errors on each fold."""
+    """One stage of a path, with its model and its held-out errors on each fold."""
 
     label: str
     path: Path
     index: int
     stages: dict[Fold, Stage]
     errors: list[Array]
-    work: float = 0.0
 
     @property
     def size(self) -> int:
         return len(next(iter(self.stages.values())).model.parameters)
 
-    @property
+    @cached_property
     def score(self) -> float:
         return score(self.errors)
 
@@ -91,24 +90,28 @@ def make_fold(data: Dataset, block: slice, horizon: int, random: np.random.Gener
     )
 
 
-def relax(model: Model, fold: Fold, decays: Sequence[float], iterations: int = 15) -> Iterator[Stage]:
+def relax(model: Model, segments: Segments, decays: Sequence[float], iterations: int = 12) -> Iterator[Stage]:
     """Follow `decays` from strong to weak, each fit starting from the last."""
     for decay in decays:
-        model = train(model, fold.training, decay, iterations)
+        model = train(model, segments, decay, iterations)
         yield Stage(model, decay)
 
 
-def cross_validate(label: str, path: Path, folds: Sequence[Fold]) -> Trial:
-    """Of stages that score about the same, the earliest wins."""
+def cross_validate(label: str, path: Path, folds: Sequence[Fold], least: int) -> list[Trial]:
+    """A trial for each stage. After `least` of them, the path is left once its error is well above its best."""
     trials: list[Trial] = []
     for index, stages in enumerate(zip(*map(path, folds), strict=True)):
         errors = [free_run_errors(stage.model, fold.scoring) for stage, fold in zip(stages, folds, strict=True)]
         trials.append(Trial(label, path, index, dict(zip(folds, stages, strict=True)), errors))
-        best = min(trial.score for trial in trials)
-        if stages[0].may_stop and trials[-1].score > _GIVE_UP * best:
+        if len(trials) >= least and trials[-1].score > _GIVE_UP * best_stage(trials).score:
             break
-    chosen = next(trial for trial in trials if trial.score <= 1.005 * best)
-    return replace(chosen, work=sum(stage.model.work for stage in stages))
+    return trials
+
+
+def best_stage(trials: Sequence[Trial]) -> Trial:
+    """Of stages that score about the same, the earliest."""
+    best = min(trial.score for trial in trials)
+    return next(trial for trial in trials if trial.score <= 1.005 * best)
 
 
 def free_run_errors(model: Model, segments: Segments) -> Array:
