@@ -11,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from ..pipeline import compile_model, simulate
+from ..pipeline import Build, compile_model, simulate
 from ..runtime import f16
 from ..runtime.logs import Log
 from ..train import Equations, Unknown, doublets, fit, multisine, random_steps
@@ -62,7 +62,7 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     random = np.random.default_rng(seed)
     aircraft = f16.F16(interpolation="spline", seed=random)
     peak = RMS * math.sqrt(3)  # of random steps with that rms
-    signals = {
+    signals: dict[str, Callable[[], Array]] = {
         "multisine": lambda: multisine(SAMPLES, SAMPLE_TIME, (0.1, 2.0), rms=RMS, seed=random),
         "random": lambda: random_steps(SAMPLES, SAMPLE_TIME, 0.5, amplitude=peak, seed=random),
         "doublet": lambda: doublets(SAMPLES, SAMPLE_TIME, 2.0, amplitude=peak),
@@ -87,9 +87,10 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     with tempfile.TemporaryDirectory() as scratch:
         files = {name: model.save(Path(scratch, f"{name}.onnx")) for name, model in fitted.items()}
         build = compile_model(files["multisine"], name="graybox", target=target)
+        models: dict[str, Path | Build] = {**files, "multisine": build}
         errors = {
             (name, test): (simulate(model, log, WARMUP).predicted - truth)[WARMUP:]
-            for name, model in {**files, "multisine": build}.items()
+            for name, model in models.items()
             for test, (log, truth) in tests.items()
         }
     build.report["metrics"] = {

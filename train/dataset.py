@@ -89,7 +89,7 @@ def gather(
 
     blocks: list[Array] = []
     notes: list[str] = []
-    sample_times: dict[str, float] = {}
+    sample_times: list[tuple[float, str]] = []
     for log in logs:
         log.check_units(keys, units)
         records, timeline = split_records(log, keys, time)
@@ -99,7 +99,7 @@ def gather(
         if dropped := sum(_length(record) for record in records if _length(record) < SHORTEST_RECORD):
             notes.append(f"{dropped} rows of '{log.source}' are left out, in stretches under {SHORTEST_RECORD} rows.")
         if timeline.sample_time is not None:
-            sample_times[log.source] = timeline.sample_time
+            sample_times.append((timeline.sample_time, log.source))
 
     sources = ", ".join(f"'{log.source}'" for log in logs)
     stops = np.cumsum([0, *map(len, blocks)]).tolist()
@@ -108,8 +108,8 @@ def gather(
             f"Too few rows: {sources} has {stops[-1]} usable rows of {', '.join(names)}, and a fit needs at least "
             f"{FEWEST_ROWS}. {' '.join([*notes, 'Record a longer log.'])}"
         )
-    if sample_times and max(sample_times.values()) > 1.05 * min(sample_times.values()):
-        listing = ", ".join(f"{step:g} s in '{source}'" for source, step in sample_times.items())
+    if sample_times and max(sample_times)[0] > 1.05 * min(sample_times)[0]:
+        listing = ", ".join(f"{step:g} s in '{source}'" for step, source in sample_times)
         raise InputError(f"The logs have different sample times: {listing}. Resample them to one rate.")
     values = np.concatenate(blocks)
     for name, signal in zip(names, values.T, strict=True):
@@ -130,7 +130,7 @@ def gather(
         _signals(names[:split], units[:split], values[:, :split]),
         measured,
         tuple(map(slice, stops[:-1], stops[1:])),
-        sample_time or next(iter(sample_times.values()), None),
+        sample_time or (sample_times[0][0] if sample_times else None),
         tuple(notes),
     )
 
@@ -155,4 +155,4 @@ def _saturates(signal: Array, level: float) -> bool:
         return False
     arrivals = np.flatnonzero(flat[3:-_SHORTEST_PLATEAU] & ~flat[2 : -_SHORTEST_PLATEAU - 1]) + 3
     brisk = np.median(elsewhere)
-    return any(flat[k : k + _SHORTEST_PLATEAU].all() and abs(level - signal[k - 3]) > 3 * brisk for k in arrivals)
+    return any(flat[k : k + _SHORTEST_PLATEAU].all() and abs(level - signal[k - 3]) > 1.5 * brisk for k in arrivals)

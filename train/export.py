@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx
 import torch
+from onnxscript.optimizer import fold_constants, remove_unused_nodes
 
 from ..codegen.onnx_io.model_file import METADATA_KEY
 from ..runtime.files import write_whole
@@ -43,12 +44,15 @@ def to_onnx(
     was_training = module.training
     try:
         with _quiet():
+            # The optimiser's rewrite rules can break a graph: fusing Min and Max into Clip drops a bound.
             program = torch.onnx.export(
-                module.eval(), arguments, input_names=input_names, output_names=output_names, verbose=False
+                module.eval(), arguments, input_names=input_names, output_names=output_names, verbose=False, optimize=False
             )
+            assert program is not None
+            fold_constants(program.model)
+            remove_unused_nodes(program.model)
     finally:
         module.train(was_training)
-    assert program is not None
     model: onnx.ModelProto = program.model_proto
     # The exporter's notes hold stack traces, with paths from the machine that ran it.
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info):

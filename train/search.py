@@ -48,9 +48,9 @@ _SHORT_LOG_RECIPES = (
 )
 _LONG_LOG_RECIPES = (
     Recipe(SMOOTH, 8, False, _MOST_BASES),
-    Recipe(SHARP, 8, False, 2),
+    Recipe(SHARP, 12, True, 2),
     Recipe(SMOOTH, 16, False, 2),
-    Recipe(SHARP, 16, True, 2),
+    Recipe(SHARP, 8, False, 2),
     *[Recipe(SMOOTH, 8, False, 2)] * 4,
 )
 
@@ -115,10 +115,11 @@ class Search:
             if (self.spent < halfway or len(paths) < len(kinds)) and (path := self._fit_network(base, first)):
                 paths.append(path)
                 scores[base] = best_stage(path).score
-        if paths and not self._promising(paths):
-            return paths
         leaders = sorted(scores, key=scores.__getitem__)[:_MOST_BASES]
-        for recipe in others:
+        for index, recipe in enumerate(others):
+            # By now both priors have had a turn.
+            if index == 1 and paths and not self._promising(paths):
+                break
             for base in leaders[: recipe.bases]:
                 if self.spent < self.effort and (path := self._fit_network(base, recipe)):
                     paths.append(path)
