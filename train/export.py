@@ -46,7 +46,12 @@ def to_onnx(
         with _quiet():
             # The optimiser's rewrite rules can break a graph: fusing Min and Max into Clip drops a bound.
             program = torch.onnx.export(
-                module.eval(), arguments, input_names=input_names, output_names=output_names, verbose=False, optimize=False
+                module.eval(),
+                arguments,
+                input_names=input_names,
+                output_names=output_names,
+                verbose=False,
+                optimize=False,
             )
             assert program is not None
             fold_constants(program.model)

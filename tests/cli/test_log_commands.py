@@ -56,5 +56,5 @@ def test_designs_are_written_as_csv(trimtab, command, shape):
 
 
 def test_design_does_not_load_pytorch():
-    code = "import sys; from trimtab.train import grid, multisine; import trimtab.pipeline; sys.exit('torch' in sys.modules)"
+    code = "import sys, trimtab.pipeline; from trimtab.train import grid, multisine; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -15,7 +15,9 @@ def true_epsilon(points):
 def test_a_grid_leaves_half_a_cell_diagonal():
     nodes = grid([0, -10, 5], [1, 10, 6], [5, 3, 2])
     assert len(nodes) == 30
-    assert coverage(nodes, [0, -10, 5], [1, 10, 6]).epsilon == pytest.approx(np.hypot(np.hypot(1 / 8, 1 / 4), 1 / 2), 0.01)
+    assert coverage(nodes, [0, -10, 5], [1, 10, 6]).epsilon == pytest.approx(
+        np.hypot(np.hypot(1 / 8, 1 / 4), 1 / 2), 0.01
+    )
 
 
 def test_the_hole_is_found_in_physical_units():

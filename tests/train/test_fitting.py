@@ -91,7 +91,9 @@ def test_simulate_reads_no_output_after_the_warm_up(saved):
 def test_simulate_speaks_of_gaps_and_of_extrapolation(saved):
     u, y = valve(1)[0].values.T.copy()
     u[[99, 199]] = np.nan, 140
-    run = simulate(saved, Log.from_columns({"time": np.arange(400) + 9 * (np.arange(400) >= 299), "in": u, "y": y}), inputs=["in"])
+    run = simulate(
+        saved, Log.from_columns({"time": np.arange(400) + 9 * (np.arange(400) >= 299), "in": u, "y": y}), inputs=["in"]
+    )
     assert np.flatnonzero(np.isnan(run.predicted)).tolist() == [99]
     assert [row in note for row, note in zip(("row 300", "row 100", "row 200"), run.notes, strict=True)] == [True] * 3
 
