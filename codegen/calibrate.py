@@ -70,11 +70,13 @@ def calibrate(program: Program, horizon: int = sampling.HORIZON, recorded: Array
     found = Calibration()
     if program.has_memory:
         _run_free(program, found, horizon, recorded, rng)
+    # Runs show what a calibrated state leads to. A search over its whole box overshoots that, and needs less margin.
+    in_runs = {} if any(state.data.range for state in program.states) else dict(found.seen)
     memory = {s: s.data.range or found.seen[s] for s in program.states if s.data.role == "state"}
     for name, entry in program.entries.items():
         search = _Search(_searchable(entry), memory, program.states, found, rng)
         found.extremes[name] = search.run(recorded if name == "step" and not memory else None)
-    found.limits, found.domains = settle_limits(program, found.seen)
+    found.limits, found.domains = settle_limits(program, found.seen, in_runs)
     return found
 
 

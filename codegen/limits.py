@@ -13,6 +13,7 @@ from .graph import Interval, Node
 from .programs import Program
 
 MARGIN = 2.0
+BOX_MARGIN = 1.1
 POLE_MARGIN = 4.0  # toward a pole the margin is a ratio
 NEAR_POLE = 1e-5  # of an argument's largest size
 NOISE = 2.0**-10  # of what a value is made from: rounding alone may move it this far
@@ -33,29 +34,36 @@ def singularity(node: Node) -> InputError:
     )
 
 
-def settle_limits(program: Program, seen: Mapping[Node, Interval]) -> tuple[dict[Node, Interval], dict[Node, Interval]]:
+def settle_limits(
+    program: Program, seen: Mapping[Node, Interval], in_runs: Mapping[Node, Interval]
+) -> tuple[dict[Node, Interval], dict[Node, Interval]]:
     """The limits of each node that was seen, and the domain of each curve."""
+    wanted = {
+        node: in_runs[node].widened(MARGIN).hull(values.widened(BOX_MARGIN))
+        if node in in_runs
+        else values.widened(MARGIN)
+        for node, values in seen.items()
+    }
     entries = program.entries.values()
     nodes = list(dict.fromkeys(node for entry in entries for node in (*entry.arguments, *entry.updates, *entry.nodes)))
     feeds = [(state, update) for entry in entries for state, update in entry.updates.items() if not state.data.range]
-    kept = {node: seen[node] for node in nodes if node.operation in (op.VARIABLE, op.CARRIED) and node in seen}
+    kept = {node: wanted[node] for node in nodes if node.operation in (op.VARIABLE, op.CARRIED) and node in seen}
     for loop in (node for node in nodes if node.operation is op.LOOP and node in seen):
         for carried, _, update in zip(*loop.data.split(loop.operands)[:3], strict=True):
-            kept[carried] = kept[carried].hull(seen[update])
+            kept[carried] = kept[carried].hull(wanted[update])
             feeds.append((carried, update))
-    kept = {node: values.widened(MARGIN) for node, values in kept.items()}
 
-    limits, domains = _propagate(nodes, seen, kept)
+    limits, domains = _propagate(nodes, seen, wanted, kept)
     # What is kept needs room for the rounding of its update, even if it never moves.
     for variable, update in feeds:
         if variable in kept and update in limits:
             still = kept[variable].radius < limits[update].radius / 64
             kept[variable] = Interval(*np.where(still, kept[variable].hull(limits[update]), kept[variable]))
-    return _propagate(nodes, seen, kept) if feeds else (limits, domains)
+    return _propagate(nodes, seen, wanted, kept) if feeds else (limits, domains)
 
 
 def _propagate(
-    nodes: list[Node], seen: Mapping[Node, Interval], kept: Mapping[Node, Interval]
+    nodes: list[Node], seen: Mapping[Node, Interval], wanted: Mapping[Node, Interval], kept: Mapping[Node, Interval]
 ) -> tuple[dict[Node, Interval], dict[Node, Interval]]:
     limits: dict[Node, Interval] = {}
     domains: dict[Node, Interval] = {}
@@ -72,11 +80,11 @@ def _propagate(
             limits[node] = Interval(*(np.resize(side, node.size) for side in source))
         elif node.operation is CURVE:
             domains[node] = _domain(node, seen[node.operands[0]], limits)
-            limits[node] = _of_curve(node, seen[node], node.data.image(domains[node]))
+            limits[node] = _of_curve(node, wanted[node], node.data.image(domains[node]))
         else:
             possible = _possible(node, limits)
             exact = follows_operands(node) or _is_gated(node, limits)
-            limits[node] = possible if exact else _padded(seen[node], possible)
+            limits[node] = possible if exact else _padded(wanted[node], possible)
     return limits, domains
 
 
@@ -89,17 +97,17 @@ def _at_least(values: Interval, radius: np.ndarray | float) -> Interval:
     return values.hull(Interval(values.middle - radius, values.middle + radius))
 
 
-def _padded(seen: Interval, possible: Interval) -> Interval:
+def _padded(wanted: Interval, possible: Interval) -> Interval:
     """A value that cancels to nothing is all rounding, and is given all that is possible."""
-    padded = np.clip(_at_least(seen.widened(MARGIN), NOISE * possible.radius), *possible)
-    return Interval(*np.where(seen.radius <= NOISE**2 * possible.radius, possible, padded))
+    padded = np.clip(_at_least(wanted, NOISE * possible.radius), *possible)
+    return Interval(*np.where(wanted.radius <= NOISE**2 * possible.radius, possible, padded))
 
 
-def _of_curve(node: Node, seen: Interval, possible: Interval) -> Interval:
+def _of_curve(node: Node, wanted: Interval, possible: Interval) -> Interval:
     if node.data is EXP and possible.high.max() <= 1.0:  # the weights of a softmax, any of which may win
         return Interval(np.zeros(node.size), np.full(node.size, possible.high.max()))
-    everything = (node.data is SIGMOID) | (seen.radius <= 1e-12 * seen.magnitude)
-    padded = Interval(*np.where(everything, possible, np.clip(seen.widened(MARGIN), *possible)))
+    everything = (node.data is SIGMOID) | (wanted.radius <= 1e-12 * wanted.magnitude)
+    padded = Interval(*np.where(everything, possible, np.clip(wanted, *possible)))
     if node.data.exponent is not None or node.data is EXP:
         return padded
     error = NOISE / 4 * padded.magnitude.max() + 1e-12  # the elements share a table, and so share its error

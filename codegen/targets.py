@@ -21,21 +21,35 @@ class Kernel:
     step_bytes: tuple[int, int]
     group: int = 1
     loop_cycles: int = 5
+    most_written: int = 400  # rows times steps, in one turn of the inner loop
     paired: bool = False  # two rows share a word, the low one offset by 32768
     advances: bool = False  # its step moves the pointer to the weights
+    streams_bias: bool = False  # it can read constant biases from among the weights
+    whole_layer: bool = False  # a function in assembly, which leaves all the sums in memory
 
 
 KERNELS = {
     kernel.name: kernel
     for kernel in [
-        Kernel("smlad", "int16", 5, (2, 2), (4, 8), group=2, loop_cycles=7),
+        Kernel("smlad", "int16", 5, (2, 2), (4, 8), group=2, loop_cycles=7, streams_bias=True),
         Kernel("smmla", "int32", 5, (2, 2), (4, 8), loop_cycles=7),
         Kernel("vfp", "float32", 12, (3, 3), (8, 8), advances=True),
-        Kernel("packed", "int16", 6, (3, 3), (4, 5), loop_cycles=7, paired=True, advances=True),
-        Kernel("halves", "int32", 2, (4, 19), (8, 38), loop_cycles=6),
-        Kernel("thumb16", "int16", 2, (3, 5), (4, 8)),
+        Kernel(
+            "packed",
+            "int16",
+            6,
+            (3, 3),
+            (4, 5),
+            loop_cycles=4,
+            most_written=144,
+            paired=True,
+            whole_layer=True,
+            streams_bias=True,
+        ),
+        Kernel("halves", "int32", 5, (4, 19), (6, 36), loop_cycles=4, most_written=24, whole_layer=True),
+        Kernel("thumb16", "int16", 2, (4, 6), (6, 10)),
         Kernel("risc16", "int16", 18, (1, 3), (4, 10), loop_cycles=3),
-        Kernel("risc32", "int32", 18, (1, 3), (4, 10), loop_cycles=3),
+        Kernel("risc32", "int32", 18, (1, 3), (4, 10), loop_cycles=3, most_written=250),
         Kernel("plain16", "int16", 6, (2, 2), (4, 8)),
         Kernel("plain32", "int32", 4, (2, 4), (4, 12)),
         Kernel("plain_float", "float32", 8, (2, 4), (4, 12)),
@@ -49,17 +63,19 @@ class Target:
     name: str
     kernels: tuple[str, ...]
     assembly: str = ""  # the preprocessor test under which its assembly is used
+    spilling_passes: tuple[str, ...] = ()  # of GCC, which are turned off around the integer kernels
     has_fpu: bool = False
     has_dsp: bool = False  # saturating instructions and the sticky Q flag
     has_long_multiply: bool = True
+    short_mask: int = 0  # the widest mask that one instruction applies, where sign extension takes two
 
     def kernels_for(self, dtype: str) -> list[Kernel]:
         return [KERNELS[name] for name in self.kernels if KERNELS[name].dtype == dtype]
 
 
 _DSP = "defined(__ARM_FEATURE_DSP) && defined(__ARM_FEATURE_UNALIGNED) && defined(__thumb2__)"
-# When it optimises for size, GCC gives up the high registers.
-_THUMB = "defined(__ARM_ARCH_6M__) && !defined(__OPTIMIZE_SIZE__)"
+_SPILLING = ("schedule-insns", "tree-pre", "move-loop-invariants", "gcse")
+_THUMB = "defined(__ARM_ARCH_6M__)"
 
 TARGETS = {
     target.name: target
@@ -68,10 +84,10 @@ TARGETS = {
         Target("cortex-m0plus", ("packed", "thumb16", "halves", "soft_float"), _THUMB, has_long_multiply=False),
         Target("cortex-m3", ("plain16", "plain32", "soft_float")),
         *(
-            Target(f"cortex-{core}", ("smlad", "smmla", "vfp"), _DSP, has_fpu=True, has_dsp=True)
+            Target(f"cortex-{core}", ("smlad", "smmla", "vfp"), _DSP, _SPILLING, has_fpu=True, has_dsp=True)
             for core in ("m4f", "m7", "m33")
         ),
-        Target("rv32imac", ("risc16", "risc32", "soft_float"), "defined(__riscv)"),
+        Target("rv32imac", ("risc16", "risc32", "soft_float"), "defined(__riscv)", _SPILLING[:1], short_mask=0x7FF),
     ]
 }
 DEFAULT_TARGET = "cortex-m4f"

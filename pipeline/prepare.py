@@ -51,7 +51,7 @@ def prepare(source: Source, options: Options) -> Prepared:
         model = source if isinstance(source, onnx.ModelProto) else load_model(source)
         reader = OnnxReader(model, Reading(ranges, options.outputs, options.state, options.dims, options.stream))
         recorded = None if options.data is None else _take_in_data(reader, ranges, options)
-        _open_tight_states(reader, ranges, options)
+        _open_settled_states(reader, ranges, options)
         program = reader.program()
 
     # An output's range says how far learning may move it, and must not clip a model that does not learn.
@@ -89,10 +89,11 @@ def _take_in_data(reader: OnnxReader, ranges: dict[str, Any], options: Options) 
     return recorded
 
 
-def _open_tight_states(reader: OnnxReader, ranges: dict[str, Any], options: Options) -> None:
-    """Drop a given range that a state leaves although it settles by itself, as an LSTM's cell leaves [-1, 1].
+def _open_settled_states(reader: OnnxReader, ranges: dict[str, Any], options: Options) -> None:
+    """Calibrate a state that settles by itself, whatever range its input was given.
 
-    Saturating there would make the C differ from the model. A state that keeps growing does saturate to its range.
+    A tighter range would make the C differ from the model, as [-1, 1] does for an LSTM's cell, and a looser one
+    wastes bits. A state that keeps growing, or that the runs barely move, does keep its range.
     """
     given = {name: reader.signal(name, reader.shapes[name], "state").range for name in options.state if name in ranges}
     if not given:
@@ -101,7 +102,7 @@ def _open_tight_states(reader: OnnxReader, ranges: dict[str, Any], options: Opti
     program = OnnxReader(reader.model, replace(reader.reading, ranges=ranges | opened)).program()
     for state, reach in settled_states(simplify(program), options.horizon).items():
         limits = given.get(state.data.name)
-        if limits and np.any(np.clip(reach, *limits.widened(1.001)) != reach):
+        if limits and np.all(reach.radius > limits.radius / 100):
             ranges[state.data.name] = opened[state.data.name]
 
 

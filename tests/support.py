@@ -88,5 +88,5 @@ def lowered_to(analysis, precision, target="cortex-m4f", **options):
     return lower(analysis, TARGETS[target], wide, **options)
 
 
-def on_host(lowered, *flags):
-    return HostRunner(lowered, "net", emit(lowered, "net"), host_compiler().with_flags(*flags or ["-O0"]))
+def on_host(lowered, *flags, compiler=None):
+    return HostRunner(lowered, "net", emit(lowered, "net"), compiler or host_compiler().with_flags(*flags or ["-O0"]))

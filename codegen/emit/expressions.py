@@ -11,7 +11,7 @@ from ..graph import Array, schedule
 from ..lowered.scalar import SCALARS, uniform
 from ..lowered.statements import Buffer, Expr, Function, Ref
 from .loops import Nest, linear_text
-from .text import number
+from .text import C_TYPES, number
 from .unit import Unit
 
 LONGEST_EXPRESSION = 72  # characters, before a part gets a line of its own
@@ -68,6 +68,7 @@ class ElementPrinter:
             and not any(expr.op in ("clamp", "minimum") for expr in parts)
         )
         self._uses = Counter(operand for expr in parts for operand in expr.operands)
+        self._rows: dict[Expr, str] = {}
         self._texts: dict[Expr, str] = {}
         self.text = self._print(root)
 
@@ -95,7 +96,7 @@ class ElementPrinter:
         if expr.op == "accumulator":
             return "sum"
         if expr.op == "lookup":
-            return f"{self.unit.constant(expr.data)}[{self._print(expr.operands[0])}]"
+            return self._lookup(expr)
         if expr.op == "load":
             return f"{'(int32_t)' * (expr.data.buffer.dtype == 'int16')}{self.element(expr.data)}"
         if len(expr.data) > 1:
@@ -104,6 +105,18 @@ class ElementPrinter:
             self.unit.helpers.add("from_bits")
             return f"{self.unit.prefix}_from_bits(0x7FC00000)"
         return number(expr.data[0], expr.real)
+
+    def _lookup(self, expr: Expr) -> str:
+        """A constant part of the index goes into the address, where it costs no addition."""
+        table, (index,), start = self.unit.constant(expr.data), expr.operands, 0
+        if index.op == "add" and (constant := uniform(index.operands[1])):
+            index, start = index.operands[0], int(constant)
+        if index.op != "multiply" or index.range.low.min() < 0:
+            return f"{f'(&{table}[{start}])' if start else table}[{self._print(index)}]"
+        if index not in self._rows:  # the columns of one row
+            position, self._rows[index] = self._print(index), f"row{len(self._rows)}"
+            self.lines.append(f"const {C_TYPES[expr.data.dtype]} *const {self._rows[index]} = &{table}[{position}];")
+        return f"{self._rows[index]}[{start}]"
 
     def _operation(self, expr: Expr) -> str:
         scalar, suffix = SCALARS[expr.op], "f" * expr.real
@@ -123,7 +136,11 @@ class ElementPrinter:
         return f"({text})" if (infix and not text.isidentifier()) or text[0] == "-" else text
 
     def _instruction(self, expr: Expr) -> str | None:
-        wanted = self.watches_flag if expr.op == "saturate" else expr.op == "clamp" and self.unit.target.has_dsp
+        target = self.unit.target
+        if target.has_dsp:
+            wanted = self.watches_flag if expr.op == "saturate" else expr.op == "clamp"
+        else:  # Thumb tests a shifted value faster than it builds two large limits
+            wanted = expr.op in ("saturate", "clamp") and not target.has_long_multiply
         if not wanted or not (form := _power_of_two_limits(expr)):
             return None
         value, shift = expr.operands[0], 0
@@ -134,7 +151,6 @@ class ElementPrinter:
         arguments = f"{name}, {operand}, {form[1]}, {'asr' if shift else 'lsl'}, {shift}"
         if expr.op == "saturate":
             self.scope.used.add("status")
-        self.unit.helpers.add("saturate" if expr.op == "saturate" else "clamp")
         macro = self.unit.macro(f"{'QUIET_' * (expr.op == 'clamp')}{form[0]}")
         self.lines += [f"int32_t {name};", f"{macro}({arguments});"]
         return name

@@ -22,8 +22,10 @@ def emit(lowered: Lowered, name: str, model_hash: str = "") -> dict[str, str]:
         "source.c.j2",
         **common,
         target=unit.target,
+        integer=lowered.calls["step"].inputs.dtype != "float32",
         helpers=unit.helpers,
         kernels=sorted(unit.kernels),
+        layer_kernels=[text for _, text in unit.layer_kernels.values()],
         tables=list(unit.tables.values()),
         functions=unit.functions,
     )

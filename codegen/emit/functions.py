@@ -15,6 +15,7 @@ from .loops import Nest
 from .text import C_TYPES, comment, indented, number
 from .unit import Unit
 
+MOST_PAIRED_CHECKS = 128  # inputs; each pair takes 12 bytes of code
 UNROLLED_OPERATIONS = 48  # in one turn of a loop over elements
 
 
@@ -100,11 +101,7 @@ class FunctionPrinter:
                 self.scope.used.discard(counter)
                 return lines
             case Require(_, source):
-                sample = f"{self.scope.array(source.buffer)[0]}[i]"
-                dtype = source.buffer.dtype
-                invalid = f"{sample} != {sample}" if dtype == "float32" else f"{sample} == {dtype.upper()}_MIN"
-                refuse = _braced(f"if ({invalid})", [f"return {self.prefix.upper()}_INVALID_INPUT;"])
-                return self._loop("i", source.size, 1, refuse)
+                return self._require(source.buffer)
             case KalmanUpdate():
                 return self._kalman(statement)
             case Publish(_, function):
@@ -112,9 +109,22 @@ class FunctionPrinter:
                 flip = "*(volatile int32_t *)state->bank ^= 1;"
                 return [f"*status |= {self.prefix}_{function.name}(state);", f"{self.unit.macro('BARRIER')}();", flip]
 
+    def _require(self, samples: Buffer) -> list[str]:
+        array, dtype = self.scope.array(samples)[0], samples.dtype
+        refuse = [f"return {self.prefix.upper()}_INVALID_INPUT;"]
+        if dtype == "int16" and self.unit.target.has_dsp and 4 <= samples.size <= MOST_PAIRED_CHECKS:
+            checks = [f"{self.unit.macro('VALID_PAIR')}(valid, {array}, {k});" for k in range(samples.size // 2)]
+            last = f" || ({array}[{samples.size - 1}] == INT16_MIN)" * (samples.size % 2)
+            test = f"(valid != UINT32_MAX){last}" if last else "valid != UINT32_MAX"
+            return _braced("", ["uint32_t valid = UINT32_MAX;", *checks, *_braced(f"if ({test})", refuse)])
+        invalid = f"{array}[i] != {array}[i]" if dtype == "float32" else f"{array}[i] == {dtype.upper()}_MIN"
+        if dtype == "int16" and not self.unit.target.has_long_multiply:  # Thumb loads these faster unsigned
+            invalid = f"(uint16_t){array}[i] == 0x8000u"
+        return self._loop("i", samples.size, 1, _braced(f"if ({self.unit.macro('RARELY')}({invalid}))", refuse))
+
     def _loop(self, counter: str, count: int, operations: int, body: list[str]) -> list[str]:
         turns = min(count, UNROLLED_OPERATIONS // max(operations, 1))
-        turns = max(n for n in range(1, max(turns, 1) + 1) if count % n == 0 and (n == count or n <= 4))
+        turns = turns if turns == count else min(turns, 4)
         often = self.function.name in self.unit.lowered.calls and not self.unit.lowered.compact
         hint = [f"{self.unit.macro('UNROLL')}({turns})"] if turns > 1 and often else []
         return hint + _braced(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", body)
@@ -165,29 +175,43 @@ class FunctionPrinter:
         inner = Scope(self.unit, self.function)
         printer = ElementPrinter(inner, dense.label, Nest(size, 1), dense.value)
         body = [*printer.lines, _stored(printer.element(dense.target, writing=True), printer.text, dense.target.buffer)]
+        if plan.kernel.dtype == "int32":
+            self.unit.helpers.add("multiply_high")
+        shape = {"plan": plan, "inputs": product.source.size, "outputs": size, "type": C_TYPES[product.weights.dtype]}
+        shape |= {"p": self.prefix, "P": self.prefix.upper()}
+        source = self.scope.pointer(product.source)
+        weights, bias = (
+            self.scope.array(product.weights)[0],
+            "NULL" if plan.bias_first else self.scope.array(product.bias)[0],
+        )
+        self.unit.helpers.update(["joined"] * plan.bias_first)
+        self.scope.used |= inner.used
+        if dense.workspace:
+            key, sums = (plan, product.source.size, size), self.scope.pointer(dense.workspace)
+            if key not in self.unit.layer_kernels:
+                name = self.unit.name("kernel", f"{key[1]} to {size}")
+                self.unit.layer_kernels[key] = name, render("thumb_layer.c.j2", name=name, **shape)
+            finishing = self._loop(
+                "i", size, len(schedule([dense.value])) // 2, [f"const int32_t sum = ({sums})[i];", *body]
+            )
+            return [f"{self.unit.layer_kernels[key][0]}({source}, {weights}, {bias}, {sums});", *finishing]
+
         finish, total = self.unit.name("finish", dense.label), C_TYPES[product.bias.dtype]
         extra = ["int i"] * (size > 1) + [f"{total} sum"]
         arguments = self._helper(finish, self.unit.macro("INLINE"), body, inner.used, extra=extra)
-        self.scope.used |= inner.used
-        self.unit.kernels.update((plan.kernel_name, plan.stored_rows(rows)) for _, rows in plan.blocks(size))
-        if plan.kernel.dtype == "int32":
-            self.unit.helpers.add("multiply_high")
+        self.unit.kernels.update((plan.kernel_name, rows) for _, rows in plan.blocks(size))
         text = render(
             "dense.c.j2",
-            P=self.prefix.upper(),
+            **shape,
             assembly=self.unit.target.assembly,
-            plan=plan,
+            hide=self.unit.target.assembly and self.unit.macro("HIDE"),
             kernel=plan.kernel,
-            inputs=product.source.size,
-            outputs=size,
-            type=C_TYPES[product.weights.dtype],
             total=total,
-            source=self.scope.pointer(product.source),
-            weights=self.scope.array(product.weights)[0],
-            bias=self.scope.array(product.bias)[0],
+            source=source,
+            weights=weights,
+            bias=bias,
             finish=f"{finish}({''.join(f'{argument}, ' for argument in arguments)}",
         )
-        self.unit.helpers.add("UNROLL")
         return self._watched(printer, text.splitlines())
 
     def _kalman(self, update: KalmanUpdate) -> list[str]:

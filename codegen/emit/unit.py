@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..graph import Array
-from ..lowered.statements import Buffer, Lowered
+from ..lowered.statements import Buffer, Lowered, Plan
 from ..targets import TARGETS
 from .text import C_TYPES, Namer, identifier, initializer
 
@@ -27,6 +27,7 @@ class Unit:
         self.functions: list[str] = []
         self.helpers: set[str] = set()
         self.kernels: set[tuple[str, int]] = set()
+        self.layer_kernels: dict[tuple[Plan, int, int], tuple[str, str]] = {}  # by plan and shape: name and text
         self.tables: dict[tuple[str, bytes], Table] = {}
         self._namer = Namer()
 

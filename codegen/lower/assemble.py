@@ -83,6 +83,7 @@ class _Assembler:
             edges.append(self.calls["step"].outputs)
             encoders.append("encode_target")
             parameters.append(self._argument(lowering, "target", [entry.target], edges[1]))
+        lowering.kept_as = {update: self.context.states[state][1] for state, update in entry.updates.items()}
         lowering.prepare()
 
         outputs, writes = self._outputs(lowering, entry) if entry.outputs else (None, [])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from ..targets import Target
 from .formats import Format
 from .planning import Shape, plan_layers
 from .rounding import WeightRounder
+from .tables import LINEAR, tabulate
 
 
 @dataclass
@@ -60,17 +61,23 @@ class Context:
         return "float32" if self.wide is None else "int32" if layer in self.wide else "int16"
 
     def _plan(self, favour_size: bool) -> dict[tuple[Node, str], Plan]:
-        shapes = {}
+        shapes, tables, calibration = {}, set(), self.analysis.calibration
         for name, entry in self.analysis.program.entries.items():
             users = users_of(entry.nodes)
             for node in entry.nodes:
+                if (
+                    node in calibration.domains
+                    and node.data.exponent is None
+                    and node.operands[0].operation is op.DENSE
+                ):
+                    tables.add(tabulate(node.data, calibration.domains[node], calibration.limits[node], LINEAR))
                 if node.operation in (op.DENSE, op.LEARNED_DENSE):
                     learning = name not in self.analysis.program.signal_entries
                     dtype = "float32" if learning else self.dtype(self.analysis.layers.of(node))
                     tabled = any(user.operation is CURVE for user in users[node])
-                    finish = (48 if dtype == "int16" else 110) if tabled else 26
-                    shapes[node, dtype] = Shape(node.size, node.operands[0].size, dtype, repeats(node), finish)
-        return dict(zip(shapes, plan_layers(list(shapes.values()), self.target, favour_size), strict=True))
+                    shapes[node, dtype] = Shape(node.size, node.operands[0].size, dtype, repeats(node), tabled)
+        table_bytes = sum(4 * table.segments for table in tables)
+        return dict(zip(shapes, plan_layers(list(shapes.values()), self.target, table_bytes, favour_size), strict=True))
 
     def constant(self, name: str, dtype: str, values: Array) -> Buffer:
         """Equal tables are stored once."""
@@ -81,9 +88,18 @@ class Context:
         """A dense layer whose weights lie in flash."""
         dtype, name = source.buffer.dtype, self.analysis.layers.of(node)
         plan = self._plans[node, dtype]
+        plan = replace(plan, bias_first=plan.kernel.streams_bias)
         positions, length = plan.layout(*weights.shape)
         packed = np.zeros(length, weights.dtype)
         packed[positions] = weights ^ plan.flips(*weights.shape) if plan.kernel.paired else weights
+        if plan.bias_first:
+            # A paired kernel takes the high row's sum, bias and all, off the low row's.
+            low_rows = plan.flips(len(bias), 1)[:, 0] != 0
+            words = bias + low_rows * (np.append(bias[1:], 0) << 16) * (
+                np.arange(len(bias)) % plan.rows < plan.rows - 1
+            )
+            halves = plan.bias_positions(*weights.shape)
+            packed[halves], packed[halves + 1] = words, words >> 16
         stored_bias = self.constant(f"{name} bias", _accumulator(dtype), bias)
         return Product(source, self.constant(f"{name} weights", dtype, packed), stored_bias, plan)
 

@@ -110,7 +110,14 @@ class FixedLowering(Lowering):
             return Coded.plain(self._compare(node))
         if operation in (op.ROW_SUM, op.ROW_MAX):
             return self.fit(self._row_sum(node) if operation is op.ROW_SUM else self._row_max(node), node, want)
-        scale, offset = grid(self.limits(node), want, self.is_whole(node))
+        values = self.limits(node)
+        if (
+            operation is op.MAXIMUM
+            and op.is_constant(node.operands[1], 0)
+            and np.median(values.high - 16 * values.radius) <= 0
+        ):
+            values = Interval(0 * values.low, values.high)  # with no offset, a rectifier is one instruction
+        scale, offset = grid(values, want, self.is_whole(node))
         code, scale = self._at(node, scale, offset, flexible=not self.is_whole(node))
         return Coded(_saturated(code, want.bits), scale, offset)
 
@@ -146,10 +153,24 @@ class FixedLowering(Lowering):
         coded = self.hold(node, want) if in_memory and wide else self.value(node, want)
         return Linear([Scaled(coded, coefficient, wide)], nothing)
 
+    def _is_open_sum(self, node: Node) -> bool:
+        return (
+            node not in self.held
+            and node.operation in (op.ADD, *LAYERS)
+            and not _is_affine(node)
+            and not self.is_whole(node)
+        )
+
     def _product(self, node: Node, coefficient: Array, wide: bool) -> Linear:
-        a, b = (self.value(operand, WIDE if wide else NARROW) for operand in node.operands)
+        # A sum that is still in its accumulator goes into the product whole: rounding it first would cost more.
+        first, second = sorted(node.operands, key=lambda operand: not self._is_open_sum(operand))
+        a = self.value(first, WIDE if wide or self._is_open_sum(first) else NARROW)
+        b = self.value(second, WIDE if wide else NARROW)
         if a.bits().max() + b.bits().max() <= 30:
             product = Coded(apply("multiply", a.code, b.code), a.scale * b.scale, np.zeros(node.size))
+        elif not wide:
+            x, y = a.filled(30, slack=4), b.filled(NARROW_BITS, slack=4)
+            product = Coded(apply("multiply_half", x.code, y.code), x.scale * y.scale * 2.0**16, np.zeros(node.size))
         else:
             x, y = a.filled(31, slack=1), b.filled(31, slack=1)
             product = Coded(apply("multiply_high", x.code, y.code), x.scale * y.scale * 2.0**32, np.zeros(node.size))

@@ -27,7 +27,7 @@ def tabled(
     fraction_bits = POSITION_BITS - table.segments.bit_length() + 1
     if table.degree == 1:
         steepest = np.abs(table.coefficients()[:, 1]).max() / _linear_scale(table, offset)
-        fraction_bits = max(8, int(steepest / 32767).bit_length())
+        fraction_bits = max(8, int(steepest / (context.target.short_mask or 32767)).bit_length())
     if table.wraps:
         fraction_bits = max(2, fraction_bits - int(domain.magnitude.max() / table.span[1]).bit_length())
     centre = (table.first + half) * table.step
@@ -43,8 +43,9 @@ def tabled(
             position = apply("minimum", position, high) if table.flat[1] else position
         position = apply("clamp" if all(table.flat) else "saturate", position, low, high)
         row = apply("add", shifted(position, fraction_bits), half)
-    fraction = apply("and", position, (1 << fraction_bits) - 1)
-    return (_line if table.degree == 1 else _cubic)(context, table, offset, row, fraction, fraction_bits)
+    if table.degree == 1:
+        return _line(context, table, offset, row, position, fraction_bits)
+    return _cubic(context, table, offset, row, apply("and", position, (1 << fraction_bits) - 1), fraction_bits)
 
 
 def _offset(table: Table) -> float:
@@ -57,17 +58,18 @@ def _linear_scale(table: Table, offset: float) -> float:
     return max(float(np.abs(ends).max()) / (INT32_MAX - 2**18), SMALLEST_SCALE)
 
 
-def _line(context: Context, table: Table, offset: float, row: Expr, fraction: Expr, fraction_bits: int) -> Coded:
-    """One word holds a segment: its low half is the slope, and the whole word is the start."""
+def _line(context: Context, table: Table, offset: float, row: Expr, position: Expr, fraction_bits: int) -> Coded:
+    """One word holds a segment: its low bits are the slope, and the whole word is its line's value at position 0."""
     scale, (starts, rises) = _linear_scale(table, offset), table.coefficients().T
     slopes = np.rint(rises / scale / 2**fraction_bits).astype(np.int64)
-    low_halves = slopes & 0xFFFF
-    words = (np.rint(((starts - offset) / scale - low_halves) / 65536).astype(np.int64) << 16) + low_halves
-    ends = np.concatenate([words, words + slopes * (2**fraction_bits - 1)])
-    word = lookup(context.constant(table.curve.name, "int32", words), row)
-    rise_bounds = Interval(*(side * (2**fraction_bits - 1) for side in (min(slopes.min(), 0), max(slopes.max(), 0))))
-    rise = apply("multiply", apply("low_half", word), fraction, within=rise_bounds)
-    code = apply("add", word, rise, within=Interval(ends.min(), ends.max()))
+    mask = context.target.short_mask if context.target.short_mask and slopes.min() >= 0 else 0xFFFF
+    firsts = np.arange(-table.segments // 2, table.segments // 2) << fraction_bits
+    at_zero = (starts + rises / 2 - offset) / scale - slopes * (firsts + 2 ** (fraction_bits - 1))
+    words = np.rint((at_zero - (slopes & mask)) / (mask + 1)).astype(np.int64) * (mask + 1) + (slopes & mask)
+    ends = words + slopes * np.array([firsts, firsts + 2**fraction_bits - 1])
+    (word,) = lookup(context.constant(table.curve.name, "int32", words), row)
+    slope = apply("low_half", word) if mask == 0xFFFF else apply("and", word, mask)
+    code = apply("line", word, slope, position, within=Interval(ends.min(), ends.max()))
     return Coded(code, np.full(code.size, scale), np.full(code.size, offset))
 
 
@@ -78,9 +80,9 @@ def _cubic(context: Context, table: Table, offset: float, row: Expr, fraction: E
     scale = max(reach / (2**30 - 16), SMALLEST_SCALE)
     stored = context.constant(table.curve.name, "int32", np.rint(coefficients / scale))
     share = apply("multiply", apply("subtract", fraction, 1 << fraction_bits - 1), 1 << 32 - fraction_bits)
-    code = lookup(stored, row, 3, 4)
-    for column in (2, 1, 0):
-        code = apply("add", apply("multiply_high", code, share), lookup(stored, row, column, 4))
+    *lower, code = lookup(stored, row, 4)
+    for coefficient in reversed(lower):
+        code = apply("add", apply("multiply_high", code, share), coefficient)
     return Coded(code, np.full(code.size, scale), np.full(code.size, offset))
 
 
@@ -105,5 +107,5 @@ def by_exponent(context: Context, curve: Curve, argument: Argument, domain: Inte
     reachable = np.minimum(np.arange(POSITION_BITS + 1), POSITION_BITS + 1 - int(least.min()).bit_length())
     factors = curve.function(0.5**reachable)
     stored = context.constant(f"{curve.name} exponents", "int32", np.rint(factors / factors.max() * INT32_MAX))
-    code = apply("multiply_high", apply("multiply", result.code, 2), lookup(stored, octave))
+    code = apply("multiply_high", apply("multiply", result.code, 2), lookup(stored, octave)[0])
     return Coded(code, result.scale * curve.function(scale * top) * factors.max() * 2**31 / INT32_MAX, 0 * scale)

@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import operations as op
 from ..curves import CURVE, EXP, Curve
-from ..graph import Interval, Node
+from ..graph import Array, Interval, Node
 from ..lowered.scalar import apply, confined, leaf, literal, load, lookup, rounded
 from ..lowered.statements import Expr
 from .context import split_weights
@@ -123,10 +123,25 @@ class FloatLowering(Lowering):
             return self._polynomial(table, apply("saturate", position, first, first + 2.0**24), first)
         low, high = table.first, table.first + table.segments * (1 - 2.0**-20)
         if all(table.flat):
-            return self._polynomial(table, apply("clamp", position, low, high), low)
+            return self._squashing(table, position)
         position = apply("maximum", position, low) if table.flat[0] else position
         position = apply("minimum", position, high) if table.flat[1] else position
         return self._polynomial(table, apply("saturate", position, low, high), low)
+
+    def _squashing(self, table: Table, position: Expr) -> Expr:
+        """With its end segments made level, the table serves any position, and only its index needs clamping."""
+        row = apply("clamp", apply("truncate_any", apply("subtract", position, table.first)), 0, table.segments - 1)
+        coefficients = table.coefficients()
+        coefficients[[0, -1], 1:] = 0
+        share = apply("subtract", position, apply("to_float", apply("add", row, table.first)))
+        return self._cubic(table, coefficients, row, share)
+
+    def _cubic(self, table: Table, coefficients: Array, row: Expr, share: Expr) -> Expr:
+        stored = self.context.constant(table.curve.name, "float32", coefficients)
+        *lower, total = lookup(stored, row, 4)
+        for coefficient in reversed(lower):
+            total = apply("add", apply("multiply", total, share), coefficient)
+        return total
 
     def _polynomial(self, table: Table, position: Expr, first: float) -> Expr:
         """`position` counts segments, and has been held inside the table, which starts at `first`."""
@@ -134,12 +149,8 @@ class FloatLowering(Lowering):
         share = apply("subtract", position, apply("to_float", apply("add", whole, int(first))))
         # Rounding can carry the very top of the table into one more segment.
         padded = Table(table.curve, table.degree, table.first, table.step, table.segments + 1)
-        stored = self.context.constant(table.curve.name, "float32", padded.coefficients())
         row = apply("and", whole, table.segments - 1) if table.wraps else whole
-        total = lookup(stored, row, 3, 4)
-        for column in (2, 1, 0):
-            total = apply("add", apply("multiply", total, share), lookup(stored, row, column, 4))
-        return total
+        return self._cubic(table, padded.coefficients(), row, share)
 
     def _exponential(self, node: Node) -> Expr:
         """2^k times a table over one octave, which keeps the digits of small results until they underflow to zero."""
@@ -166,7 +177,7 @@ class FloatLowering(Lowering):
         )
         row = apply("subtract", apply("clamp", apply("shift_right", bits, 23), least, most), least)
         factors = curve.function(2.0 ** (np.arange(least, most + 1) - 127))
-        factor = lookup(self.context.constant(f"{curve.name} exponents", "float32", factors), row)
+        (factor,) = lookup(self.context.constant(f"{curve.name} exponents", "float32", factors), row)
         return apply("multiply" if curve.exponent else "add", result, factor)
 
 

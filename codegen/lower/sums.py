@@ -47,19 +47,18 @@ class Scaled(Summand):
     """coefficient * value, element by element."""
 
     def __init__(self, value: Coded, coefficient: Array, wide: bool) -> None:
-        self.given, self.coefficient, self.wide = value, coefficient, wide
+        self.given, self.coefficient = value, coefficient
         self.value = value.filled(31, slack=1) if wide else value.narrowed(16)
+        self.op, self.word = ("multiply_high", HIGH_WORD) if wide else ("multiply", 1.0)
         self.gain = coefficient * self.value.scale
         self.constant = coefficient * self.value.offset
         self.reach = _with_zero(self.value.code.range.times(Interval(self.gain, self.gain)))
-        self.finest = np.abs(self.gain) * (HIGH_WORD if wide else 1) / CAPACITY
-        self.slack = 2.0 if wide else float(self.value.code.range.magnitude.max())
+        self.finest = np.abs(self.gain) * self.word / CAPACITY
+        self.slack = 1 + float(self.value.code.range.magnitude.max()) / self.word
         self.noise = self.slack / 2
 
     def code(self, step: Array, start: Array) -> Expr:
-        multiplier = np.rint(self.gain / step * (HIGH_WORD if self.wide else 1))
-        term = apply("multiply_high" if self.wide else "multiply", self.value.code, multiplier)
-        return apply("add", term, np.rint(start))
+        return apply("add", apply(self.op, self.value.code, np.rint(self.gain / step * self.word)), np.rint(start))
 
 
 class Layer(Summand):
@@ -169,13 +168,20 @@ def accumulate(summands: Sequence[Summand], constant: Array, scale: Array, flexi
         try:
             # A layer takes the constant into its bias, where it costs nothing.
             first, *rest = sorted(summands, key=lambda summand: not isinstance(summand, Layer))
-            total = first.code(step, start)
+            total = _term(first, step, start) if rest else first.code(step, start)
             for summand in rest:
-                total = apply("add", summand.code(step, 0 * start), total)
+                total = apply("add", _term(summand, step, 0 * start), total)
             return shifted(total, shift), final
         except OverflowError:
             finest = np.maximum(finest, step) * 1.05
     raise OverflowError("no accumulator step holds this sum")
+
+
+def _term(summand: Summand, step: Array, start: Array) -> Expr:
+    """A layer that is a small part of a sum keeps its weights' bits by summing in finer steps of its own."""
+    spare = int(np.log2(step / finest_step([summand], start * step)).min() - 0.1) if isinstance(summand, Layer) else 0
+    finer = int(np.clip(spare, 0, 12))
+    return shifted(summand.code(step / 2**finer, start * 2**finer + (2**finer - 1) / 2), finer)
 
 
 def _choose_shift(finest: Array, scale: Array, flexible: bool, noise: float) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ class Accuracy(NamedTuple):
     relative: bool = False
 
 
-LINEAR = Accuracy(1, 2.0**-15, 2.0**-13)
+LINEAR = Accuracy(1, 2.0**-16, 2.0**-13)
 CUBIC = Accuracy(3, 2.0**-24, 2.0**-20)
 FLOAT = Accuracy(3, 2.0**-23, 2.0**-20, relative=True)
 
@@ -70,8 +70,9 @@ def tabulate(curve: Curve, domain: Interval, results: Interval, accuracy: Accura
         left, right = _flat_beyond(curve, accuracy.aim * (min(1, span) / 8 if accuracy.relative else span))
     if np.isfinite([left, right]).all() and min(abs(low), abs(high)) < high - low:
         # A few standard sizes, so that layers share their tables.
-        reach = 3 * 2.0 ** np.ceil(np.log2(min(max(-low, high), max(-left, right)) / 3))
-        return _finest(curve, -reach, reach, accuracy, flat=(-reach <= left, reach >= right))
+        needed = np.inf if accuracy.relative and high - low > 1 else max(-low, high)  # a float's range test is dear
+        reach = 3 * 2.0 ** np.ceil(np.log2(min(needed, 1.02 * max(-left, right)) / 3))
+        return _finest(curve, -reach, reach, accuracy, flat=(-reach <= 1.02 * left, reach >= 1.02 * right))
     low, high = points[max(wanted[0] - 1, 0)], points[min(wanted[-1] + 1, len(points) - 1)]
     low, high = max(low, min(left, high - pad)), min(high, max(right, low + pad))
     return _finest(curve, low, high, accuracy, flat=(low <= left, high >= right))

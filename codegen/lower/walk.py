@@ -31,6 +31,7 @@ class Lowering(ABC):
         self.limits = context.analysis.calibration.range_of
         self.held: dict[Node, Coded] = {}
         self.arriving: dict[Node, Coded] = {}  # arguments and states that need work before they can be used
+        self.kept_as: dict[Node, Format] = {}  # the updates of states and of loops
         self._nodes = schedule(roots)
         self.users = users_of(self._nodes)
         self.root_uses = Counter(roots)
@@ -114,9 +115,21 @@ class Lowering(ABC):
                 assert part
                 self.held[node] = part
             elif self._must_hold(node):
-                self.held[node] = self.hold(node, self.want_of(node))
+                self.held[node] = self._keep(node)
             else:
                 self._chain[node] = 1 + max((self._chain.get(operand, 0) for operand in node.operands), default=0)
+
+    def _keep(self, node: Node) -> Coded:
+        """A value that is about to be kept in a known format is made in that format, and so is rounded only once."""
+        kept = self.kept_as.get(node)
+        if (
+            kept is None
+            or kept.declared
+            or node.operation in (op.TAKE, op.VARIABLE)
+            or kept.dtype != self.want_of(node).dtype
+        ):
+            return self.hold(node, self.want_of(node))
+        return self.stored(node, Coded(self.convert(node, kept), kept.scale, kept.offset), kept.dtype)
 
     def _must_hold(self, node: Node) -> bool:
         if not node.operands:
@@ -148,6 +161,7 @@ class Lowering(ABC):
             self.held[variable] = kept.load(ref)
             results.append(self.held[variable])
             writes.append((update, ref, kept))
+            self.kept_as[update] = kept
         needed = {user.data.number for user in self.users[node]}
         for number, row in enumerate(emitted, len(carried)):
             kept = self.format_for(row, self.limits(row), row)

@@ -11,7 +11,7 @@ from ..graph import schedule
 from ..lowered.scalar import load
 from ..lowered.statements import Assign, Buffer, Dense, Expr, Function, Ref, Repeat, Statement, buffers_of
 
-MOST_FUSED_OPERATIONS = 24  # what follows a dense layer is written out for each row of a block
+MOST_FUSED_OPERATIONS = 26  # what follows a dense layer is written out for each row of a block
 
 
 class Writer:
@@ -38,7 +38,12 @@ class Writer:
                     swapped[expr] = replace(expr, operands=tuple(swapped.get(o, o) for o in expr.operands))
             value = swapped[value]
         if fused:
-            self.body.append(Dense(fused.data[0], target, value, fused.data[1]))
+            label, product = fused.data
+            kernel = product.plan.kernel
+            words = target.size + product.source.size * kernel.paired
+            self.body.append(
+                Dense(label, target, value, product, self.scratch("int32", words) if kernel.whole_layer else None)
+            )
         else:
             self.body.append(Assign(label, target, value, reduce))
 

@@ -46,6 +46,9 @@ SCALARS = {
     "multiply": Scalar(np.multiply, "{0} * {1}"),
     "divide": Scalar(np.divide, "{0} / {1}"),
     "multiply_high": Scalar(lambda a, b: (a * b) >> 32, "{p}_multiply_high({0}, {1})"),
+    # Modulo 2^32, which is exact wherever the result is proved to fit.
+    "line": Scalar(lambda a, b, x: (a + b * x).astype(np.int32).astype(np.int64), "{p}_line({0}, {1}, {2})"),
+    "multiply_half": Scalar(lambda a, b: (a * b) >> 16, "{p}_multiply_half({0}, {1})"),  # b fits int16
     "shift_right": Scalar(np.right_shift, "{0} >> {1}"),
     "shift_left": Scalar(np.left_shift, "{0} << {1}"),  # only of values that are never negative
     "and": Scalar(np.bitwise_and, "{0} & {1}", lambda a, mask: Interval(0 * mask.high, mask.high)),
@@ -71,6 +74,13 @@ SCALARS = {
     ),
     "to_float": Scalar(lambda a: a.astype(np.float32), "(float){0}", real=True),
     "truncate": Scalar(lambda a: a.astype(np.int64), "(int32_t){0}", _fixed(-INT32_MAX, INT32_MAX), real=False),
+    "truncate_any": Scalar(
+        lambda a: np.clip(a.astype(np.float64), -(2**31), INT32_MAX).astype(np.int64),
+        "{p}_truncate({0})",
+        _fixed(-(2**31), INT32_MAX),
+        real=False,
+    ),
+    "rectify": Scalar(lambda a: pick(a > 0, a, np.zeros_like(a)), "{p}_rectify({0})"),
     "to_bits": Scalar(lambda a: a.view(np.int32).astype(np.int64), "{p}_to_bits({0})", _fixed(0, INT32_MAX), False),
     "from_bits": Scalar(lambda a: a.astype(np.int32).view(np.float32), "{p}_from_bits({0})", real=True),
 }
@@ -108,13 +118,16 @@ def load(ref: Ref, bounds: Interval | None) -> Expr:
     return leaf("load", ref.size, ref, None if ref.buffer.dtype == "float32" else bounds)
 
 
-def lookup(table: Buffer, row: Expr, column: int = 0, columns: int = 1) -> Expr:
+def lookup(table: Buffer, row: Expr, columns: int = 1) -> list[Expr]:
+    """Each column of a row of the table."""
     assert table.data is not None
-    entries = table.data[column::columns]
-    if row.range.low.min() < 0 or row.range.high.max() >= len(entries):
+    if row.range.low.min() < 0 or row.range.high.max() >= table.size // columns:
         raise OverflowError(f"an index could leave the table '{table.name}'")
-    bounds = None if table.dtype == "float32" else Interval(entries.min(keepdims=True), entries.max(keepdims=True))
-    return leaf("lookup", row.size, table, bounds, (apply("add", apply("multiply", row, columns), column),))
+    start, found = apply("multiply", row, columns), []
+    for column, entries in enumerate(table.data.reshape(-1, columns).T):
+        bounds = None if table.dtype == "float32" else Interval(entries.min(keepdims=True), entries.max(keepdims=True))
+        found.append(leaf("lookup", row.size, table, bounds, (apply("add", start, column),)))
+    return found
 
 
 def apply(op: str, *arguments: Expr | ArrayLike, within: Interval | None = None) -> Expr:
@@ -138,7 +151,7 @@ def _shortcut(op: str, operands: tuple[Expr, ...]) -> Expr | None:
     if op == "add" and uniform(a) == 0:
         return operands[1]
     if a.real:
-        return None
+        return apply("rectify", a) if op == "maximum" and last == 0 else None
     if op == "multiply" and last == 0:
         return operands[1]
     if op == "maximum" and np.all(a.range.low >= operands[1].range.high):

@@ -83,6 +83,7 @@ class Plan:
     kernel_name: str
     rows: int
     unroll: int
+    bias_first: bool = False  # each block's biases lie before its weights, as pairs of int16, and need no pointer
 
     @property
     def kernel(self) -> Kernel:
@@ -102,11 +103,19 @@ class Plan:
         steps = -(-inputs // group)
         pieces, length = [], 0
         for count, rows in self.blocks(outputs):
-            size = count * steps * self.stored_rows(rows) * group
-            order = np.arange(length, length + size).reshape(count, steps, -1, group).swapaxes(1, 2)
+            stored, lead = self.stored_rows(rows), 2 * self.stored_rows(rows) * self.bias_first
+            size = count * (lead + steps * stored * group)
+            order = np.arange(length, length + size).reshape(count, -1)[:, lead:]
+            order = order.reshape(count, steps, stored, group).swapaxes(1, 2)
             pieces.append(order[:, :rows].reshape(count * rows, -1)[:, :inputs])
             length += size
-        return np.vstack(pieces), length
+        return np.vstack(pieces), length + 2 * self.rows * self.bias_first  # the pointer ends one block's biases on
+
+    def bias_positions(self, outputs: int, inputs: int) -> Array:
+        """Where the low half of each bias lies, if the biases come first."""
+        firsts, rows = self.layout(outputs, inputs)[0][:, 0], np.arange(outputs)
+        stored = np.array([self.stored_rows(size) for count, size in self.blocks(outputs) for _ in range(count * size)])
+        return np.asarray(firsts[rows - rows % self.rows] + 2 * (rows % self.rows - stored))
 
     def flips(self, outputs: int, inputs: int) -> Array:
         """What each stored weight is XORed with."""
@@ -142,6 +151,7 @@ class Dense:
     target: Ref
     value: Expr
     product: Product
+    workspace: Ref | None = None  # for a kernel that leaves its sums in memory
 
 
 @dataclass(frozen=True, eq=False)
