@@ -3,98 +3,92 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..codegen import InputError, Program, named
+from ..codegen import InputError
 from ..codegen import operations as op
-from ..codegen.calibrate import Calibration, calibrate
 from ..codegen.derive import pull_back
-from ..codegen.graph import Interval, Node
-from ..codegen.kalman import WeightFilter, kalman_update
-from ..codegen.programs import Entry, Signal, variable
-from .learnable import learnable_layers, make_learnable
+from ..codegen.graph import Node
+from ..codegen.kalman import Measurement, kalman_update
+from ..codegen.programs import Signal, variable
+from .learner import Learner, Lesson
 
-DEFAULT_NOISE = 0.002  # of the width of each output's range
 SMALLEST_USEFUL_BLOCK = 4
+LARGEST_DRIFT = 0.02
+LARGEST_BLOCK = 1024  # at the largest drift, a variance then stays under 1.5 between two checks of its row
+
+Shape = tuple[int, int]  # a layer's neurons, and the weights of each with its bias
 
 
-@dataclass(frozen=True)
-class Ekf:
-    """noise: the standard deviation of the targets' error, in physical units, for all outputs or for each.
-    drift: how far each weight is expected to wander at each update, as a share of its prior deviation.
-    layers: the names of the layers that learn; by default, as many as fit, from the last one back.
+@dataclass(frozen=True, kw_only=True)
+class Ekf(Learner):
+    """drift: how far each weight is expected to wander at each update, as a share of its prior deviation.
     ram: the bytes that learning may take, which decides how many correlations are kept.
+
+    On a linear model with no drift, this is recursive least squares.
     """
 
-    noise: Sequence[float] | float | None = None
-    drift: float = 2e-4
-    layers: Sequence[str] = ()
+    method: str = field(default="ekf", init=False)
+    drift: float = 1e-3
     ram: int = 32_768
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.drift <= LARGEST_DRIFT:
+            raise InputError(f"a drift of {self.drift:g} is out of range. Use a share between 0 and {LARGEST_DRIFT}.")
 
-def with_ekf(program: Program, settings: Ekf | None = None, calibration: Calibration | None = None) -> Program:
-    """Adds `learn`, which moves the weights that `step` uses toward a target for its outputs."""
-    settings = settings or Ekf()
-    if not 0 <= settings.drift <= 0.1:
-        raise InputError(f"a drift of {settings.drift:g} is out of range. Use a share between 0 and 0.1.")
-    count = sum(signal.size for signal in program.step.outputs)
-    layers, blocks = _fitting(learnable_layers(program, settings.layers), count, settings)
-    network = make_learnable(program, calibration or calibrate(program), layers)
-    step, weights = network.step, network.weights
+    @property
+    def description(self) -> str:
+        return "EKF"
 
-    reach = Interval(*np.hstack([signal.range for signal in step.outputs if signal.range]))
-    noise = np.ravel(2 * DEFAULT_NOISE * reach.radius if settings.noise is None else settings.noise)
-    if len(noise) not in (1, count) or not np.all((noise > 0) & np.isfinite(noise)):
-        raise InputError(f"the noise must be positive: one figure, or one for each of the {count} outputs.")
-    noise = np.broadcast_to(noise, count)
-    target = variable(Signal("(target)", (count,), "input", reach))
-    weight_filter = WeightFilter(blocks, settings.drift**2)
-    initial = weight_filter.initial_factors()
-    factors = variable(Signal("(covariance)", initial.shape, "covariance", initial=initial))
+    def choose_layers(self, layers: list[Node], outputs: int) -> list[Node]:
+        """As many as fit the RAM, from the last one back."""
+        shapes = [(layer.size, layer.operands[0].size + 1) for layer in layers]
+        for first in range(0 if self.layers else len(layers) - 1):
+            if self._fitting(shapes[first:], outputs, SMALLEST_USEFUL_BLOCK):
+                return layers[first:]
+        return layers if self.layers else layers[-1:]
 
-    with named("update"):
-        predicted = op.concat(list(step.outputs.values()))
-        rows = [op.concat(pull_back(predicted, op.constant(unit), weights)) for unit in np.diag(1 / noise)]
-        jacobian = op.concat([_scaled(row, network.deviations) for row in rows])
-        innovations = op.affine(op.add(target, op.affine(predicted, -1)), 1 / noise)
-        correction, following = kalman_update(weight_filter, factors, jacobian, innovations)
-        updates = {factors: following}
-        for state, span in zip(weights, op.spans(weights), strict=True):
-            moved = op.affine(op.take(correction, np.arange(span.start, span.stop)), network.deviations[span])
-            updates[state] = op.add(state, moved)
-    # Learning works from the master weights, not from the rounded copy that `step` reads.
-    learn = Entry(step.inputs, {}, updates, target).rewritten(
-        lambda _, node: op.spelled_out(node) if node.operation is op.LEARNED_DENSE else node
-    )
-    return replace(program, entries={**program.entries, "step": step, "learn": learn})
+    def _fitting(self, shapes: Sequence[Shape], outputs: int, smallest: int) -> Measurement | None:
+        """The filter with the largest blocks that fits."""
+        filters = (Measurement(blocks, (0,) * outputs, self.drift**2) for blocks in _blockings(shapes, smallest))
+        return next((f for f in filters if _bytes(f) <= self.ram and max(f.blocks) <= LARGEST_BLOCK), None)
 
-
-def _scaled(row: Node, deviations: np.ndarray) -> Node:
-    """Piece by piece, so that each is computed straight into its place in the Jacobian."""
-    pieces = row.operands if row.operation is op.CONCAT else [row]
-    return op.concat([op.affine(piece, deviations[span]) for piece, span in zip(pieces, op.spans(pieces), strict=True)])
-
-
-def _fitting(layers: list[Node], outputs: int, settings: Ekf) -> tuple[list[Node], tuple[int, ...]]:
-    """As many layers as fit the RAM, with the largest blocks of covariance that then do."""
-    for first in range(1 if settings.layers else len(layers)):
-        last_resort = bool(settings.layers) or first == len(layers) - 1
-        for blocks in _blockings(layers[first:], 1 if last_resort else SMALLEST_USEFUL_BLOCK):
-            # Besides its triangle, each weight has a variance, a master and two working copies, and temporaries.
-            needed = 4 * (WeightFilter(blocks, 0).triangle + sum(blocks) * (8 + outputs) + len(blocks))
-            if needed <= settings.ram:
-                return layers[first:], blocks
-    raise InputError(
-        f"learning needs at least {needed:,} bytes of RAM, and may take {settings.ram:,}. Raise --learn-ram, or "
-        "choose smaller layers with --learn-layers."
-    )
+    def updates(self, lesson: Lesson) -> dict[Node, Node]:
+        weights, outputs = lesson.network.weights, lesson.predicted.size
+        settings = self._fitting([state.data.shape for state in weights], outputs, 1)
+        if settings is None:
+            least = Measurement((1,) * sum(state.size for state in weights), (0,) * outputs, self.drift**2)
+            raise InputError(
+                f"learning needs at least {_bytes(least):,} bytes of RAM, and may take {self.ram:,}. Raise "
+                "--learn-ram, or choose smaller layers with --learn-layers."
+            )
+        initial = settings.initial_factors()
+        factors = variable(Signal("(covariance)", initial.shape, "covariance", initial=initial))
+        # Scaling both a row and its innovation by the trust is the same as raising that sample's noise.
+        jacobian = [
+            op.affine(piece, deviation)
+            for unit in np.diag(1 / lesson.noise)
+            for piece, deviation in zip(
+                pull_back(lesson.predicted.node, (lesson.trust * unit).node, weights),
+                lesson.network.deviations,
+                strict=True,
+            )
+        ]
+        innovations = lesson.trusted_error / lesson.noise
+        correction, following = kalman_update(settings, factors, op.concat(jacobian), innovations.node)
+        steps = [op.take(correction, np.arange(span.start, span.stop)) for span in op.spans(weights)]
+        return {factors: following} | lesson.moved(steps)
 
 
-def _blockings(layers: Sequence[Node], smallest: int) -> Iterator[tuple[int, ...]]:
+def _bytes(settings: Measurement) -> int:
+    """Besides its factors, each weight has a master and two working copies, its derivatives, and temporaries."""
+    return 4 * (settings.places["end"] + settings.size * (6 + settings.rows) + len(settings.blocks))
+
+
+def _blockings(shapes: Sequence[Shape], smallest: int) -> Iterator[tuple[int, ...]]:
     """From the full filter, through one block for each layer and for each neuron, to parts of neurons."""
-    shapes = [(layer.size, layer.operands[0].size + 1) for layer in layers]
     yield (sum(rows * width for rows, width in shapes),)
     yield tuple(rows * width for rows, width in shapes)
     for most in (2**k for k in range(10, smallest.bit_length() - 2, -1)):

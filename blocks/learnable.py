@@ -11,18 +11,23 @@ from ..codegen import InputError, Program
 from ..codegen import operations as op
 from ..codegen.calibrate import Calibration
 from ..codegen.curves import CURVE
-from ..codegen.graph import Array, Interval, Node, schedule, users_of
+from ..codegen.graph import Interval, Node, schedule, users_of
 from ..codegen.programs import Entry, Signal, variable
 
 DEFAULT_REACH = 4.0  # an output with no declared range may move this many times as far as it does now
-BOUND_IN_DEVIATIONS = 4.0
+BOUND_IN_DEVIATIONS = 4.0  # a power of two, so that in integers a correction adds without bias
 
 
 @dataclass(frozen=True)
 class Learnable:
     step: Entry  # its outputs all have ranges, and its chosen layers read their weights from state
     weights: list[Node]
-    deviations: Array  # the prior standard deviation of each weight
+    deviations: list[float]  # the prior standard deviation of each layer's weights
+
+    @property
+    def reach(self) -> Interval:
+        """How far learning may move the outputs."""
+        return Interval(*np.hstack([signal.range for signal in self.step.outputs if signal.range]))
 
 
 def learnable_layers(program: Program, names: Sequence[str] = ()) -> list[Node]:
@@ -70,11 +75,11 @@ def make_learnable(program: Program, calibration: Calibration, layers: Sequence[
         bounds = Interval(*(initial.ravel() + side * BOUND_IN_DEVIATIONS * deviation for side in (-1, 1)))
         name = f"weights {len(weights)} of {node.label}"
         weights.append(variable(Signal(name, initial.shape, "weights", bounds, initial=initial.ravel())))
-        deviations.append(np.full(initial.size, deviation))
+        deviations.append(float(deviation))
         centred = op.affine(op.affine(node.operands[0], 1, -inputs.middle), 1 / spread)
         return op.affine(op.make(op.LEARNED_DENSE, [centred, weights[-1]], node.size), unit)
 
-    return Learnable(replace(step, outputs=outputs).rewritten(learn), weights, np.concatenate(deviations))
+    return Learnable(replace(step, outputs=outputs).rewritten(learn), weights, deviations)
 
 
 def _with_size(values: Interval) -> Interval:

@@ -54,20 +54,22 @@ def compile_command(
     stream: Annotated[int | None, Option(metavar="AXIS", help="Take a recurrent window one step at a time.")] = None,
     horizon: Annotated[int, Option(help="Steps for which a model with state is held to the tolerance.")] = 200,
     favour_size: Annotated[bool, Option("--favour-size", help="Smaller code at some cost in cycles.")] = False,
-    learn: Annotated[str | None, Option(metavar="ekf", help="Add NAME_learn.")] = None,
+    learn: Annotated[str | None, Option(metavar="METHOD", help="Add NAME_learn: ekf, momentum or window.")] = None,
     learn_layers: Annotated[str, Option(metavar="A,B", help="The layers that learn.")] = "",
     learn_ram: Annotated[int | None, Option(metavar="BYTES", help="RAM for learning.  [default: 32768]")] = None,
     noise: Annotated[str, Option(metavar="X[,Y]", help="The targets' noise, in physical units.")] = "",
-    drift: Annotated[float | None, Option(help="How fast the plant is expected to change.")] = None,
+    drift: Annotated[float | None, Option(help="How fast the plant is expected to change (ekf).")] = None,
+    learn_rate: Annotated[float | None, Option(help="The step size (momentum and window).")] = None,
 ) -> None:
     """Turn an ONNX model into checked C."""
-    from ..blocks import Ekf
+    from ..blocks import learner_from
     from ..pipeline import compile_model
 
     tuning = {"layers": _items(learn_layers) or None, "ram": learn_ram, "noise": _noise(noise), "drift": drift}
+    tuning["rate"] = learn_rate
     tuning = {key: value for key, value in tuning.items() if value is not None}
     if tuning and not learn:
-        raise typer.BadParameter("--learn-layers, --learn-ram, --noise and --drift need --learn.")
+        raise typer.BadParameter("--learn-layers, --learn-ram, --learn-rate, --noise and --drift need --learn.")
     build = compile_model(
         model,
         output,
@@ -85,7 +87,7 @@ def compile_command(
         stream=stream,
         horizon=horizon,
         favour_size=favour_size,
-        learn=Ekf(**tuning) if learn == "ekf" else learn,  # type: ignore[arg-type]
+        learn=learner_from({"method": learn, **tuning}) if learn else None,
     )
     print_report(build.report)
     print(f"Wrote {output / build.name}.h, {output / build.name}.c and {output / 'report.html'}")

@@ -22,6 +22,8 @@ LEARNED_SHARE = 0.25  # of the weights' bounds: all of them at their bounds at o
 KEPT_SAMPLES = 768
 EFFORT = 4e9  # multiply-adds for sampling, and again for the ascent
 
+_SEARCHED_ROLES = ("state", "learner", "estimate")
+
 
 def work_of(node: Node) -> int:
     """About how many multiply-adds a node costs."""
@@ -72,10 +74,10 @@ def calibrate(program: Program, horizon: int = sampling.HORIZON, recorded: Array
         _run_free(program, found, horizon, recorded, rng)
     # Runs show what a calibrated state leads to. A search over its whole box overshoots that, and needs less margin.
     in_runs = {} if any(state.data.range for state in program.states) else dict(found.seen)
-    memory = {s: s.data.range or found.seen[s] for s in program.states if s.data.role == "state"}
+    memory = {s: s.data.range or found.seen[s] for s in program.states if s.data.role in _SEARCHED_ROLES}
     for name, entry in program.entries.items():
         search = _Search(_searchable(entry), memory, program.states, found, rng)
-        found.extremes[name] = search.run(recorded if name == "step" and not memory else None)
+        found.extremes[name] = search.run(recorded if name == "step" and not program.has_memory else None)
     found.limits, found.domains = settle_limits(program, found.seen, in_runs)
     return found
 
@@ -120,9 +122,14 @@ def as_runs(rows: Array, horizon: int) -> Array:
 
 
 def _searchable(entry: Entry) -> Entry:
-    """A learner's filter is too slow to search through, and bounds its own results; search what feeds it."""
-    fed = [operand for node in entry.nodes if node.operation.opaque for operand in node.operands]
-    return _computing(entry, [node for node in fed if node.operation is not op.VARIABLE]) if fed else entry
+    """A filter is too slow to search through, and bounds its own results; search all that does not follow from it."""
+    after: set[Node] = set()
+    for node in entry.nodes:
+        if node.operation.opaque or not after.isdisjoint(node.operands):
+            after.add(node)
+    ends = [*entry.roots, *(operand for node in entry.nodes if node in after for operand in node.operands)]
+    before = [node for node in dict.fromkeys(ends) if node not in after and node.operation is not op.VARIABLE]
+    return _computing(entry, before) if after else entry
 
 
 def _computing(entry: Entry, nodes: Iterable[Node]) -> Entry:

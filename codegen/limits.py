@@ -14,6 +14,7 @@ from .programs import Program
 
 MARGIN = 2.0
 BOX_MARGIN = 1.1
+LEARNING_MARGIN = 8.0  # learning has 32 bits, and must go on working wherever it takes the weights
 POLE_MARGIN = 4.0  # toward a pole the margin is a ratio
 NEAR_POLE = 1e-5  # of an argument's largest size
 NOISE = 2.0**-10  # of what a value is made from: rounding alone may move it this far
@@ -45,6 +46,8 @@ def settle_limits(
         for node, values in seen.items()
     }
     entries = program.entries.values()
+    learning = {node for entry in entries if entry.target for node in entry.nodes} - set(program.step.nodes)
+    wanted |= {node: seen[node].widened(LEARNING_MARGIN) for node in learning if node in seen and node.operands}
     nodes = list(dict.fromkeys(node for entry in entries for node in (*entry.arguments, *entry.updates, *entry.nodes)))
     feeds = [(state, update) for entry in entries for state, update in entry.updates.items() if not state.data.range]
     kept = {node: wanted[node] for node in nodes if node.operation in (op.VARIABLE, op.CARRIED) and node in seen}
@@ -72,6 +75,8 @@ def _propagate(
             limits[node] = node.data.range
         elif node in kept:
             limits[node] = kept[node]
+        elif node.operation.opaque and node.operation.bounds:
+            limits[node] = node.operation.bounds(node)
         elif node not in seen or node.operation is op.LOOP:
             continue
         elif node.operation is op.PART:

@@ -15,7 +15,7 @@ from .errors import InputError
 from .graph import Array, Interval, Node, named, schedule
 from .operations import CONSTANT, DENSE, VARIABLE, rebuild
 
-Role = Literal["input", "output", "state", "weights", "covariance"]
+Role = Literal["input", "output", "state", "weights", "covariance", "learner", "estimate"]
 LARGEST_MAGNITUDE = 1e18  # products of two such values still fit float32
 
 
@@ -30,6 +30,7 @@ class Signal:
     units: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
     initial: Array | None = None
+    optional: bool = False  # an input that may be missing without the call being refused
 
     @property
     def size(self) -> int:
@@ -95,10 +96,16 @@ class Entry:
     outputs: Mapping[Signal, Node] = field(default_factory=dict)
     updates: Mapping[Node, Node] = field(default_factory=dict)
     target: Node | None = None  # a second argument, encoded like the outputs of `step`
+    outlier: Node | None = None  # where any element is 1, the call reports an outlier
 
     @property
     def roots(self) -> list[Node]:
-        return [*self.outputs.values(), *self.updates.values()]
+        return [*self.outputs.values(), *self.updates.values(), *([self.outlier] if self.outlier else [])]
+
+    @property
+    def adapts(self) -> bool:
+        """Whether this is a learner or a filter, which is judged by what it predicts and not held to a tolerance."""
+        return self.target is not None or any(state.data.role != "state" for state in self.updates)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -127,6 +134,7 @@ class Entry:
             {signal: new[node] for signal, node in self.outputs.items()},
             {new[state]: new[node] for state, node in self.updates.items()},
             self.target and new[self.target],
+            self.outlier and new[self.outlier],
         )
 
 
@@ -164,8 +172,8 @@ class Program:
 
     @property
     def signal_entries(self) -> dict[str, Entry]:
-        """The entries that are held to the tolerance: all but learners, which are judged by what they predict."""
-        return {name: entry for name, entry in self.entries.items() if entry.target is None}
+        """The entries that are held to the tolerance: all but learners and filters."""
+        return {name: entry for name, entry in self.entries.items() if not entry.adapts}
 
     def rewritten(self, rule: Callable[[Node, Node], Node]) -> Program:
         return replace(self, entries={name: entry.rewritten(rule) for name, entry in self.entries.items()})
@@ -211,4 +219,4 @@ def _check_entry(name: str, entry: Entry) -> None:
             raise InputError(f"'{node.label}' has a weight or constant that is NaN or infinite. Export a sound model.")
 
 
-_RESERVED = ("init", "input", "output", "state", "status")
+_RESERVED = ("init", "input", "output", "state", "status", "freeze", "resume", "reset", "save", "restore")

@@ -77,7 +77,7 @@ def train_and_compile(rng: np.random.Generator, target: str, progress: Callable[
         target=target,
         precision="int16",
         ranges={"regressors": REGRESSORS, "prediction": PREDICTIONS},
-        learn=Ekf(noise=1.5 * NOISE),
+        learn=Ekf(noise=1.5 * NOISE, drift=2e-4),
         progress=progress,
     )
 

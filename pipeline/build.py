@@ -6,7 +6,7 @@ import io
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from ..blocks import Ekf
-from ..codegen import InputError, Program
+from ..codegen import InputError, Program, to_onnx
 from ..codegen.emit import checked_prefix
 from ..codegen.graph import Array
+from ..codegen.lowered.blob import saved_weights
 from ..codegen.lowered.statements import Lowered
 from ..codegen.lowered.stored import from_stored, to_stored
 from ..runtime.emulator import Image
@@ -50,8 +50,7 @@ class Build:
     @cached_property
     def program(self) -> Program:
         """A loaded build reads its model again for this."""
-        learn = self.options["learn"] and Ekf(**self.options["learn"])
-        options = replace(Options(**self.options), learn=learn)
+        options = Options(**self.options)
         return prepare(onnx.load_model_from_string(self.model), options).analysis.program
 
     @cached_property
@@ -76,6 +75,11 @@ class Build:
 
     def emulated(self, compiler: Compiler | None = None, metered: bool = False) -> EmulatedRunner:
         return EmulatedRunner(self.lowered, self.name, (not compiler and self.image) or self.link(compiler), metered)
+
+    def learned_model(self, blob: bytes) -> onnx.ModelProto:
+        """The network with the weights that NAME_save wrote on a device."""
+        states = [state for state in self.program.states if state.data.role == "weights"]
+        return to_onnx(self.program, dict(zip(states, saved_weights(self.lowered, blob), strict=True)))
 
     def save(self, folder: str | Path, plots: Mapping[str, Figure] | None = None) -> None:
         """Write the folder whole, or leave it as it was. `plots` are for the report, by caption."""

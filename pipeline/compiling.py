@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ..blocks import Ekf
+from ..blocks import learner_from
 from ..codegen.emit import checked_prefix, emit, prefix_from
 from .accuracy import Trial
 from .build import Build, check_writable
@@ -49,7 +49,7 @@ def compile_model(
 
     progress("Building the C and checking it bit for bit")
     model = prepared.model.SerializeToString(deterministic=True)
-    learn = Ekf() if isinstance(settings.learn, str) else settings.learn
+    learn = learner_from(settings.learn) if settings.learn else None
     stored = replace(
         settings, name=name, tolerance=tolerance, ranges=prepared.ranges, data=None, columns=(), learn=learn
     )

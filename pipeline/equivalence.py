@@ -39,6 +39,11 @@ def exercise(lowered: Lowered, seed: int) -> list[Calls]:
 
     # Step comes again after the others, to show what they changed.
     for name in [*lowered.calls, "step"][: None if len(lowered.calls) > 1 else 1]:
+        if script and name == "step" and "save" in lowered.functions:
+            saved = record("save")
+            for service in "freeze", "reset", "resume":
+                record(service)
+            record("restore", np.vstack([saved, np.roll(saved, 1)]))
         call = lowered.calls[name]
         rows = int(np.clip(EFFORT / (weights + 1), 16, 32 if lowered.writes_state(name) else 128))
         ports = [call.inputs, lowered.calls["step"].outputs]
@@ -96,6 +101,8 @@ def first_difference(runner: CodeRunner, script: Sequence[Calls]) -> str | None:
 
 
 def _result_names(lowered: Lowered, function: str) -> Sequence[str]:
+    if function == "save":
+        return [f"word {k}" for k in range(lowered.functions[function].parameters[0].size)]
     for call in lowered.calls.values():
         if function in (call.name, call.decoder) and call.outputs:
             return call.outputs.names

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from ..blocks import Ekf
+from ..blocks import Learner, learner_from
 from ..codegen import InputError
 from ..codegen.sampling import HORIZON
 from ..codegen.targets import DEFAULT_TARGET, target_named
@@ -36,15 +36,15 @@ class Options:
     dims: Mapping[str, int] = field(default_factory=dict)
     stream: int | None = None
     horizon: int = HORIZON
-    learn: Ekf | str | None = None
+    learn: Learner | str | Mapping[str, Any] | None = None
     favour_size: bool = False
 
     def __post_init__(self) -> None:
         target_named(self.target)
         if self.precision not in PRECISIONS:
             raise InputError(f"there is no precision '{self.precision}'. Choose one of {', '.join(PRECISIONS)}.")
-        if isinstance(self.learn, str) and self.learn != "ekf":
-            raise InputError(f"there is no learner '{self.learn}'. Use ekf.")
+        if self.learn:
+            learner_from(self.learn)
         if not 1 <= self.horizon <= MAX_HORIZON:
             raise InputError(f"a horizon of {self.horizon} steps is out of range. Use 1 to {MAX_HORIZON:,}.")
         if self.tolerance is not None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..codegen import CheckError
 from ..codegen.calibrate import work_of
+from ..codegen.layers import INPUTS, OUTPUTS
 from ..codegen.lower import Analysis, lower
 from ..codegen.lowered.statements import Lowered
 from ..codegen.targets import target_named
@@ -65,6 +66,8 @@ class PrecisionSearch:
 
     def _automatic(self) -> Choice:
         needed = frozenset(self.analysis.layers.before_jumps(self.analysis.program))
+        if any(state.data.role == "estimate" for state in self.analysis.program.states):
+            needed |= {INPUTS, OUTPUTS}  # a filter resolves far less than its sensors' noise
         goal = SAFE_SHARE * self.tolerance
         choice = self._try(needed)
         if choice.errors.share <= goal or needed == self.everything:

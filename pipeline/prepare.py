@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..blocks import Ekf, with_ekf
+from ..blocks import learner_from, with_learner
 from ..codegen import InputError, Program, load_model, to_onnx
 from ..codegen.calibrate import calibrate, settled_states
 from ..codegen.graph import Array
@@ -68,7 +68,7 @@ def prepare(source: Source, options: Options) -> Prepared:
     if options.learn:
         outputs = dict(zip(program.step.outputs, fixed.step.outputs.values(), strict=True))
         ranged = replace(fixed, entries={**fixed.entries, "step": replace(fixed.step, outputs=outputs)})
-        fixed = simplify(with_ekf(ranged, options.learn if isinstance(options.learn, Ekf) else None, calibration))
+        fixed = simplify(with_learner(ranged, learner_from(options.learn), calibration))
         calibration = calibrate(fixed, options.horizon, recorded)
     return Prepared(Analysis(fixed, calibration), model, ranges, recorded, checked)
 
@@ -110,7 +110,7 @@ def _without_output_ranges(program: Program) -> Program:
     def opened(entry: Entry) -> Entry:
         return replace(entry, outputs={replace(signal, range=None): node for signal, node in entry.outputs.items()})
 
-    return replace(program, entries={name: opened(entry) for name, entry in program.entries.items()})
+    return replace(program, entries={name: e if e.adapts else opened(e) for name, e in program.entries.items()})
 
 
 def _check_streaming(program: Program, model: onnx.ModelProto, reader: OnnxReader) -> dict[str, Any]:

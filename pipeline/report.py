@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from ..blocks import learner_from
 from ..codegen import operations as op
 from ..codegen.lowered.statements import KalmanUpdate, Port, flattened
 from ..firmware_templates import render
@@ -83,17 +84,21 @@ def _signals(port: Port) -> list[dict[str, Any]]:
 
 
 def _learning(search: PrecisionSearch, choice: Choice) -> dict[str, Any] | None:
-    statements = (statement for function in choice.lowered.functions.values() for statement in flattened(function.body))
-    settings = next((statement.settings for statement in statements if isinstance(statement, KalmanUpdate)), None)
-    if settings is None:
+    learned = [node for node in search.analysis.program.step.nodes if node.operation is op.LEARNED_DENSE]
+    if not learned:
         return None
-    learned = [node.label for node in search.analysis.program.step.nodes if node.operation is op.LEARNED_DENSE]
-    form = (
-        "full EKF"
-        if len(settings.blocks) == 1
-        else f"decoupled EKF, {len(settings.blocks)} blocks of up to {max(settings.blocks)}"
-    )
-    return {"form": form, "weights": settings.weights, "layers": learned}
+    statements = (statement for function in choice.lowered.functions.values() for statement in flattened(function.body))
+    blocks = next((statement.settings.blocks for statement in statements if isinstance(statement, KalmanUpdate)), None)
+    if blocks:
+        form = "full EKF" if len(blocks) == 1 else f"decoupled EKF, {len(blocks)} blocks of up to {max(blocks)}"
+    else:
+        form = learner_from(search.options.learn).description if search.options.learn else "the program's own rule"
+    return {
+        "form": form,
+        "arithmetic": next(b.dtype for b in choice.lowered.buffers("state") if b.name.startswith("weights")),
+        "weights": sum(node.operands[1].size for node in learned),
+        "layers": [node.label for node in learned],
+    }
 
 
 def report_page(report: Mapping[str, Any], plots: Mapping[str, Figure]) -> str:

@@ -103,6 +103,7 @@ class Core:
                 riscv_const.UC_RISCV_REG_RA,
                 riscv_const.UC_RISCV_REG_A0,
             )
+        self._pc = arm_const.UC_ARM_REG_PC if self.thumb else riscv_const.UC_RISCV_REG_PC
         self.machine.mem_map(FLASH, REGION, unicorn.UC_PROT_READ | unicorn.UC_PROT_EXEC)
         self.machine.mem_map(RAM, REGION, unicorn.UC_PROT_READ | unicorn.UC_PROT_WRITE)
         for address, data in image.sections.items():
@@ -124,17 +125,27 @@ class Core:
         if self._visits[block] <= 2:  # a loop's later turns find the stack where its second did
             self._depth = max(self._depth, STACK_TOP - machine.reg_read(self._sp))
 
+    def start(self, function: str, *arguments: int) -> None:
+        """Stand at a function's first instruction."""
+        for k, argument in enumerate(arguments):
+            self.machine.reg_write(self._first + k, argument)
+        self.machine.reg_write(self._sp, STACK_TOP)
+        self.machine.reg_write(self._link, RETURN | self.thumb)
+        self.machine.reg_write(self._pc, self.image.symbols[function])
+
+    def advance(self, instructions: int) -> bool:
+        """Run so many instructions, as if up to an interrupt. Gives whether the function has yet to return."""
+        self.machine.emu_start(self.machine.reg_read(self._pc) | self.thumb, RETURN, count=instructions)
+        return bool(self.machine.reg_read(self._pc) != RETURN)
+
     def call(self, function: str, *arguments: int) -> int:
         """Run a function to its return, and give what it returned."""
         if self.metered:
             self._visits.clear()
             self._taken = self._next = self._depth = 0
             self.machine.mem_write(STACK_TOP - STACK_BYTES, _PAINT * STACK_BYTES)
-        for k, argument in enumerate(arguments):
-            self.machine.reg_write(self._first + k, argument)
-        self.machine.reg_write(self._sp, STACK_TOP)
-        self.machine.reg_write(self._link, RETURN | self.thumb)
         try:
+            self.start(function, *arguments)
             self.machine.emu_start(self.image.symbols[function], RETURN, timeout=TIMEOUT_MICROSECONDS)
         except (unicorn.UcError, KeyError) as error:
             raise CheckError(f"{function} is missing or faults on the emulated {self.image.target}: {error}") from None

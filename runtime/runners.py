@@ -72,12 +72,14 @@ class ReferenceRunner(Runner):
 
     def _call(self, entry: str, arguments: list[Array]) -> Result:
         called, rows = self.reference.program.entries[entry], np.hstack(arguments).astype(np.float64)
-        valid = np.isfinite(rows).all(axis=1)
+        rows[~np.isfinite(rows)] = np.nan
+        optional = np.concatenate([np.full(node.size, node.data.optional) for node in called.arguments])
+        valid = ~np.isnan(rows[:, ~optional]).any(axis=1)
         outputs = np.full((len(rows), sum(signal.size for signal in called.outputs)), np.nan)
         order, at_once = np.flatnonzero(valid), 1 if called.updates else LANES
         for batch in (order[k : k + at_once] for k in range(0, len(order), at_once)):
             outputs[batch] = self.reference.call(entry, rows[batch])
-        outside = (np.clip(rows, *called.box) != rows).any(axis=1)
+        outside = ((rows < called.box.low) | (rows > called.box.high)).any(axis=1)
         return Result(outputs, np.where(valid, outside * Status.SATURATED, Status.INVALID_INPUT).astype(np.uint32))
 
 
@@ -100,12 +102,33 @@ class CodeRunner(Runner):
         parameters = self.lowered.functions[function].parameters
         given = zip(parameters, arguments, strict=False)
         arrays = [np.ascontiguousarray(values, buffer.dtype).reshape(-1, buffer.size) for buffer, values in given]
-        rows, status = len(arrays[0]), np.zeros(len(arrays[0]), np.uint32)
+        rows = len(arrays[0]) if arrays else 1
+        status = np.zeros(rows, np.uint32)
         results = [np.zeros((rows, buffer.size), buffer.dtype) for buffer in parameters if buffer.kind == "result"]
         if len(arrays) + len(results) != len(parameters) or any(len(array) != rows for array in arrays):
             raise InputError(f"'{function}' was not given one row of each of its arguments for every call.")
         self._raw(function, arrays + results, status)
         return Result(results[0] if results else np.zeros((rows, 0)), status)
+
+    def freeze(self, frozen: bool = True) -> None:
+        self._service("freeze" if frozen else "resume")
+
+    def forget(self) -> None:
+        """NAME_reset: back to the factory weights."""
+        self._service("reset")
+
+    def save(self) -> bytes:
+        return self._service("save").outputs.astype("<u4").tobytes()
+
+    def restore(self, blob: bytes) -> Status:
+        if "restore" in self.lowered.functions and len(blob) != 4 * self._widths("restore")[0]:
+            return Status.BAD_BLOB
+        return Status(int(self._service("restore", np.frombuffer(blob, "<u4")).status[0]))
+
+    def _service(self, function: str, *arguments: Array) -> Result:
+        if function not in self.lowered.functions:
+            raise InputError(f"only a program that learns has '{function}'. Compile it with --learn.")
+        return self.raw(function, *arguments)
 
     def state(self) -> dict[str, Array]:
         """What is kept between calls, as codes."""
@@ -119,7 +142,7 @@ class CodeRunner(Runner):
         encoded = [self.raw(encoder, values) for encoder, values in zip(call.encoders, arguments, strict=True)]
         codes, status = self.raw(entry, *(result.outputs for result in encoded))
         for result in encoded:
-            status |= result.status
+            status |= result.status & Status.SATURATED.value  # the entry decides what a missing sample means
         outputs = self.raw(call.decoder, codes).outputs if call.decoder else codes
         outputs[status & Status.INVALID_INPUT != 0] = np.nan
         return Result(outputs, status)
@@ -172,7 +195,7 @@ class HostRunner(CodeRunner):
         self._library.trimtab__init(self._pointer)
 
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
-        share = self._ffi.from_buffer
+        share, arrays = self._ffi.from_buffer, arrays or [status]
         self._loops[function](self._pointer, len(status), share(arrays[0]), share(arrays[-1]), share(status))
 
     def _call(self, entry: str, arguments: list[Array]) -> Result:
@@ -211,7 +234,7 @@ class EmulatedRunner(CodeRunner):
                 self.core.write(place, array[row].tobytes())
             returned = self.core.call(f"{self.name}_{function}", *[self.STATE] * called.has_state, *places)
             status[row] = returned if called.has_status else 0
-            if called.parameters[-1].kind == "result":
+            if arrays and called.parameters[-1].kind == "result":
                 arrays[-1][row] = np.frombuffer(self.core.read(places[-1], arrays[-1][row].nbytes), arrays[-1].dtype)
 
     def _state(self, buffer: Buffer) -> Array:

@@ -65,5 +65,5 @@ def _elements(port: Port, stem: str, namer: Namer) -> list[tuple[str, str]]:
 
 def host_driver(lowered: Lowered, name: str) -> str:
     """Loops around each function, so that a harness can make many calls at once."""
-    functions = [function for function in lowered.functions.values() if function.parameters]
+    functions = [function for function in lowered.functions.values() if function.name != "init"]
     return render("driver.c.j2", p=name, functions=functions, calls=lowered.calls.values(), types=C_TYPES)

@@ -9,10 +9,25 @@ import numpy as np
 
 from ...firmware_templates import render
 from ..graph import schedule
-from ..lowered.statements import Assign, Buffer, Dense, Function, KalmanUpdate, Publish, Repeat, Require, Statement
+from ..lowered.statements import (
+    Assign,
+    Buffer,
+    Dense,
+    Function,
+    KalmanPredict,
+    KalmanUpdate,
+    Publish,
+    Ref,
+    Repeat,
+    Require,
+    Statement,
+    Transfer,
+    Unfrozen,
+)
 from .expressions import ElementPrinter, Scope
+from .learning import kalman_call, no_sample, transfer_lines
 from .loops import Nest
-from .text import C_TYPES, comment, indented, number
+from .text import C_TYPES, comment, indented
 from .unit import Unit
 
 MOST_PAIRED_CHECKS = 128  # inputs; each pair takes 12 bytes of code
@@ -23,6 +38,7 @@ def declaration(prefix: str, function: Function, buffer: Buffer) -> str:
     codes_of_inputs = function.name.startswith("encode") and function.name != "encode_target"
     is_input = buffer.name == "in" or codes_of_inputs
     kind = "float" if buffer.name == "values" else f"{prefix}_{'input' if is_input else 'output'}"
+    kind = "uint32_t" if buffer.name == "blob" else kind
     return f"{'const ' * (buffer.kind == 'argument')}{kind} *{buffer.name}"
 
 
@@ -52,7 +68,9 @@ class FunctionPrinter:
             clear = _braced("for (size_t i = 0; i < sizeof *state; i++)", ["bytes[i] = 0;"])
             body += ["unsigned char *bytes = (unsigned char *)state;", *clear]
             self.scope.used.add("state")
-        for (label, inline), group in groupby(function.body, lambda s: (s.label, isinstance(s, Require | Publish))):
+        for (label, inline), group in groupby(
+            function.body, lambda s: (s.label, isinstance(s, Require | Unfrozen | Publish))
+        ):
             statements = list(group)
             body += self._block(statements) if inline or label == function.name else [self._layer(label, statements)]
         names = ["state"] * function.has_state + [buffer.name for buffer in function.parameters]
@@ -101,23 +119,28 @@ class FunctionPrinter:
                 self.scope.used.discard(counter)
                 return lines
             case Require(_, source):
-                return self._require(source.buffer)
-            case KalmanUpdate():
-                return self._kalman(statement)
+                return self._require(source)
+            case KalmanUpdate() | KalmanPredict():
+                return [kalman_call(self.scope, statement)]
+            case Unfrozen(_, flag):
+                frozen = f"{self.scope.array(flag.buffer)[0]}[0] != 0"
+                return _braced(f"if ({frozen})", [f"return {self.prefix.upper()}_FROZEN;"])
+            case Transfer():
+                return transfer_lines(self.scope, statement)
             case Publish(_, function):
                 self.scope.used.update(["state", "status"])
                 flip = "*(volatile int32_t *)state->bank ^= 1;"
                 return [f"*status |= {self.prefix}_{function.name}(state);", f"{self.unit.macro('BARRIER')}();", flip]
 
-    def _require(self, samples: Buffer) -> list[str]:
-        array, dtype = self.scope.array(samples)[0], samples.dtype
+    def _require(self, samples: Ref) -> list[str]:
+        array, dtype = self.scope.array(samples.buffer)[0], samples.buffer.dtype
         refuse = [f"return {self.prefix.upper()}_INVALID_INPUT;"]
         if dtype == "int16" and self.unit.target.has_dsp and 4 <= samples.size <= MOST_PAIRED_CHECKS:
             checks = [f"{self.unit.macro('VALID_PAIR')}(valid, {array}, {k});" for k in range(samples.size // 2)]
             last = f" || ({array}[{samples.size - 1}] == INT16_MIN)" * (samples.size % 2)
             test = f"(valid != UINT32_MAX){last}" if last else "valid != UINT32_MAX"
             return _braced("", ["uint32_t valid = UINT32_MAX;", *checks, *_braced(f"if ({test})", refuse)])
-        invalid = f"{array}[i] != {array}[i]" if dtype == "float32" else f"{array}[i] == {dtype.upper()}_MIN"
+        invalid = no_sample(f"{array}[i]", dtype)
         if dtype == "int16" and not self.unit.target.has_long_multiply:  # Thumb loads these faster unsigned
             invalid = f"(uint16_t){array}[i] == 0x8000u"
         return self._loop("i", samples.size, 1, _braced(f"if ({self.unit.macro('RARELY')}({invalid}))", refuse))
@@ -213,24 +236,6 @@ class FunctionPrinter:
             finish=f"{finish}({''.join(f'{argument}, ' for argument in arguments)}",
         )
         return self._watched(printer, text.splitlines())
-
-    def _kalman(self, update: KalmanUpdate) -> list[str]:
-        refs = update.factors, update.jacobian, update.innovations, update.correction, update.workspace
-        name, settings = self.unit.name("kalman", "update"), update.settings
-        self.unit.helpers.add("UNROLL")
-        self.unit.functions.append(
-            render(
-                "kalman.c.j2",
-                P=self.prefix.upper(),
-                name=name,
-                settings=settings,
-                outputs=update.innovations.size,
-                blocks=self.unit.table("blocks", np.array(settings.blocks)),
-                kept_share=number(settings.kept_share, real=True),
-                drift=number(settings.drift, real=True),
-            ).rstrip()
-        )
-        return [f"{name}({', '.join(map(self.scope.pointer, refs))});"]
 
 
 def _stored(destination: str, text: str, buffer: Buffer) -> str:

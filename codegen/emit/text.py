@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import InputError
 from ..graph import Array
 
-C_TYPES = {"int16": "int16_t", "int32": "int32_t", "uint16": "uint16_t", "float32": "float"}
+C_TYPES = {"int16": "int16_t", "int32": "int32_t", "uint16": "uint16_t", "uint32": "uint32_t", "float32": "float"}
 
 
 def identifier(text: str) -> str:

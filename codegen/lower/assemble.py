@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence, Set
+from dataclasses import replace
 
 import numpy as np
 
 from ..graph import Interval, Node
 from ..layers import INPUTS, OUTPUTS
-from ..lowered.scalar import apply, literal
-from ..lowered.statements import Buffer, Call, Expr, Function, Lowered, Port, Publish, Ref, Require
+from ..lowered.scalar import apply
+from ..lowered.statements import Buffer, Call, Expr, Function, Lowered, Port, Publish, Ref, Require, Unfrozen
 from ..operations import spans
 from ..programs import Entry, Signal
 from ..targets import Target
-from . import ports
+from . import learned, ports
 from .context import Analysis, Context
 from .fixed import NARROW, WIDE, FixedLowering
 from .floating import FloatLowering
 from .formats import Coded, Format, Want
 from .walk import Lowering
 from .writer import Writer
-
-MOST_RUNS = 8  # an initial value made of so few constant runs is written by loops, and needs no table
 
 
 def lower(analysis: Analysis, target: Target, wide: Set[str] | None, favour_size: bool = False) -> Lowered:
@@ -38,6 +37,7 @@ class _Assembler:
         self.calls: dict[str, Call] = {}
         self.functions: dict[str, Function] = {}
         self._refresh: Function | None = None
+        self._frozen = Buffer("frozen", "int32", 1, "state").whole
         for number, state in enumerate(self.program.states):
             held = self._state_format(state)
             context.states[state] = Buffer(f"{state.data.role}_{number}", held.dtype, state.size, "state").whole, held
@@ -46,12 +46,13 @@ class _Assembler:
         # Step comes first: it settles the outputs' format, and the layout of learned weights.
         for name in sorted(self.program.entries, key=lambda name: name != "step"):
             self._entry(name, self.program.entries[name])
-        return {"init": self._init(), **self.functions}
+        services = learned.services(self.context, self._frozen, self._publish()) if self.context.packings else {}
+        return {"init": self._init(), **self.functions, **services}
 
     def _state_format(self, state: Node) -> Format:
         declared = state.data.range is not None
         if state.data.role != "state":
-            return Format.real(state.size, state.data.range, declared)
+            return learned.state_format(state.data, self.context.adaptive_dtype)
         updates = [entry.updates[state] for entry in self.program.entries.values() if state in entry.updates]
         dtypes = {self.context.dtype(self.context.analysis.layers.of(node)) for node in updates or [state]}
         if "float32" in dtypes:
@@ -60,16 +61,19 @@ class _Assembler:
         return Format.integer(self.limits(state), WIDE if "int32" in dtypes else NARROW, whole, declared)
 
     def _lowering(self, writer: Writer, roots: Sequence[Node], learning: bool) -> Lowering:
-        lowering = (FloatLowering if learning or self.context.wide is None else FixedLowering)(
-            self.context, writer, roots
-        )
+        real = self.context.adaptive_dtype == "float32" if learning else self.context.wide is None
+        lowering = (FloatLowering if real else FixedLowering)(self.context, writer, roots, learning)
         for state, (ref, held) in self.context.states.items():
             lowering.admit(state, held.load(ref))
         return lowering
 
     def _entry(self, name: str, entry: Entry) -> None:
         writer, suffix = Writer(name), "" if name == "step" else f"_{name}"
-        lowering = self._lowering(writer, entry.roots, learning=entry.target is not None)
+        # An estimate that is also an output is better converted twice than rounded on the way through a temporary.
+        roots = list(dict.fromkeys(entry.roots)) if entry.adapts else entry.roots
+        lowering = self._lowering(writer, roots, learning=entry.adapts)
+        if any(state.data.role == "weights" for state in entry.updates):
+            writer.body.append(Unfrozen(INPUTS, self._frozen))
         if name != "step" and entry.inputs == self.program.step.inputs:
             inputs, encoders = self.calls["step"].inputs, ["encode"]
         else:
@@ -90,7 +94,12 @@ class _Assembler:
         parameters += [ref.buffer for _, ref, _ in writes[:1]]
         for state, update in entry.updates.items():
             ref, held = self.context.states[state]
-            writes.append((lowering.layer(update), ref, lowering.convert(update, held)))
+            if state.data.role != "covariance":  # which its kernel has updated in place
+                writes.append((lowering.layer(update), ref, lowering.convert(update, held)))
+        if entry.outlier:
+            size = entry.outlier.size
+            truth = Format("int32", np.ones(size), np.zeros(size), Interval(np.zeros(size), np.ones(size)))
+            writer.spill(lowering.layer(entry.outlier), apply("outlier", lowering.convert(entry.outlier, truth)))
         writer.commit(writes)
         if any(state.data.role == "weights" for state in entry.updates):
             writer.body.append(self._publish())
@@ -106,8 +115,14 @@ class _Assembler:
 
     def _argument(self, lowering: Lowering, name: str, nodes: Sequence[Node], edge: Port) -> Buffer:
         buffer = Buffer(name, edge.dtype, len(edge.scale), "argument")
-        lowering.writer.body.append(Require(INPUTS, buffer.whole))
-        whole = ports.format_of(edge).load(buffer.whole)
+        required = sum(node.size for node in nodes if not node.data.optional)  # these come first
+        if required:
+            lowering.writer.body.append(Require(INPUTS, buffer.whole.at(slice(required))))
+        held = ports.format_of(edge)
+        if required < buffer.size:
+            lowering.optional = buffer.whole.at(slice(required, None))
+            held = held._replace(limits=held.limits and Interval(held.limits.low - 1, held.limits.high))
+        whole = held.load(buffer.whole)
         for node, positions in zip(nodes, spans(nodes), strict=True):
             lowering.admit(node, whole.at(positions), Interval(edge.low, edge.high).at(positions))
         return buffer
@@ -128,6 +143,8 @@ class _Assembler:
         want = Want((WIDE if dtype == "int32" else NARROW).bits, centred=True)
         if signal.range:
             held = Format.integer(signal.range, want, declared=True)
+            if lowering.adapts and dtype == "int32":
+                held = learned.state_format(replace(signal, role="estimate"), dtype)
             return Coded(lowering.convert(node, held), held.scale, held.offset)
         code, scale, offset = lowering.value(node, want)
         # Resolutions are positive, and no output is ever the code for "no valid sample".
@@ -154,12 +171,7 @@ class _Assembler:
         """The C zeroes the whole state first."""
         writer = Writer("init")
         for state, (ref, held) in self.context.states.items():
-            real = held.dtype == "float32"
-            codes = state.data.initial if real else np.rint((state.data.initial - held.offset) / held.scale)
-            runs = np.split(np.arange(state.size), np.flatnonzero(np.diff(codes)) + 1)
-            for run in runs if len(runs) <= MOST_RUNS else [np.arange(state.size)]:
-                if codes[run].any():
-                    writer.store("init", ref.at(run), literal(codes[run], len(run), real))
+            learned.store_initial(writer, state.data, ref, held)
         if self.context.packings:
             writer.body.append(self._publish())
         return writer.finish([])

@@ -60,9 +60,14 @@ class Context:
     def dtype(self, layer: str) -> str:
         return "float32" if self.wide is None else "int32" if layer in self.wide else "int16"
 
+    @property
+    def adaptive_dtype(self) -> str:
+        """The arithmetic of learners and filters."""
+        return "float32" if self.wide is None or self.target.has_fpu else "int32"
+
     def _plan(self, favour_size: bool) -> dict[tuple[Node, str], Plan]:
         shapes, tables, calibration = {}, set(), self.analysis.calibration
-        for name, entry in self.analysis.program.entries.items():
+        for entry in self.analysis.program.entries.values():
             users = users_of(entry.nodes)
             for node in entry.nodes:
                 if (
@@ -72,8 +77,7 @@ class Context:
                 ):
                     tables.add(tabulate(node.data, calibration.domains[node], calibration.limits[node], LINEAR))
                 if node.operation in (op.DENSE, op.LEARNED_DENSE):
-                    learning = name not in self.analysis.program.signal_entries
-                    dtype = "float32" if learning else self.dtype(self.analysis.layers.of(node))
+                    dtype = self.adaptive_dtype if entry.adapts else self.dtype(self.analysis.layers.of(node))
                     tabled = any(user.operation is CURVE for user in users[node])
                     shapes[node, dtype] = Shape(node.size, node.operands[0].size, dtype, repeats(node), tabled)
         table_bytes = sum(4 * table.segments for table in tables)

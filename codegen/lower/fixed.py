@@ -31,7 +31,7 @@ class Linear(NamedTuple):
 
 class FixedLowering(Lowering):
     def is_wide(self, node: Node) -> bool:
-        return self.context.dtype(self.layer(node)) == "int32"
+        return self.adapts or self.context.dtype(self.layer(node)) == "int32"
 
     def is_whole(self, node: Node) -> bool:
         return node in self.context.analysis.whole

@@ -198,9 +198,24 @@ def _choose_shift(finest: Array, scale: Array, flexible: bool, noise: float) -> 
     return np.full_like(own, shifts[best]), scales[best]
 
 
+def _in_steps(term: Scaled, scale: Array) -> Scaled:
+    """A wide term that is finer than the scale by a power of two, rounded to it; any other, as it is."""
+    given = term.given
+    fraction, exponent = np.frexp(np.abs(term.coefficient * given.scale / scale) * (1 + 1e-13))
+    drop = 1 - int(exponent[0])
+    if not (term.wide and 0 < drop < 24 and np.all((exponent == exponent[0]) & (fraction < 0.5 + 1e-12))):
+        return term
+    if given.code.range.high.max() + (1 << drop - 1) > INT32_MAX:
+        return term
+    code = shifted(apply("add", given.code, 1 << drop - 1), drop)
+    return Scaled(Coded(code, given.scale * 2**drop, given.offset), term.coefficient, True)
+
+
 def _whole_multiples(summands: Sequence[Summand], constant: Array, scale: Array) -> Expr | None:
     """The sum with no shift, when each term is already in whole steps of the scale."""
     terms = [summand for summand in summands if isinstance(summand, Scaled)]
+    if len(terms) == 2 and not constant.any():  # a value and a fine increment, which must add without bias
+        terms = [terms[0], _in_steps(terms[1], scale)]
     ratios = [term.coefficient * term.given.scale / scale for term in terms]
     if len(terms) < len(summands) or not all(np.allclose(r, np.rint(r), rtol=1e-12, atol=0) for r in ratios):
         return None

@@ -16,17 +16,19 @@ from .. import operations as op
 from ..graph import Interval, Loop, Node, level, schedule, users_of
 from ..kalman import KALMAN
 from ..lowered.scalar import load
-from ..lowered.statements import Expr, KalmanUpdate, Ref
+from ..lowered.statements import Expr, Ref
 from .context import Context
 from .formats import Coded, Format, Want
+from .kalman import lower_kalman
 from .writer import Writer
 
 LONGEST_CHAIN = 48  # of values that are not stored, which bounds both recursion and expression size
 
 
 class Lowering(ABC):
-    def __init__(self, context: Context, writer: Writer, roots: Sequence[Node]) -> None:
-        self.context, self.writer = context, writer
+    def __init__(self, context: Context, writer: Writer, roots: Sequence[Node], adapts: bool = False) -> None:
+        self.context, self.writer, self.adapts = context, writer, adapts
+        self.optional: Ref | None = None  # the arguments that may be missing
         self.layer = context.analysis.layers.of
         self.limits = context.analysis.calibration.range_of
         self.held: dict[Node, Coded] = {}
@@ -107,7 +109,7 @@ class Lowering(ABC):
             if node.operation is op.LOOP:
                 self._loop(node)
             elif node.operation is KALMAN:
-                self._kalman(node)
+                self._parts[node] = lower_kalman(self, node)
             elif node.operation is op.WINDOW:
                 self.held[node] = self._window(node)
             elif node.operation is op.PART:
@@ -195,22 +197,6 @@ class Lowering(ABC):
         bounds = coded.code.bounds and coded.code.bounds.at(visited.ravel()).merged_rows(node.size)
         moving = Ref(coded.ref.buffer, places[0], (*coded.ref.strides, stride))
         return Coded(load(moving, bounds), coded.scale[visited[0]], coded.offset[visited[0]])
-
-    def _kalman(self, node: Node) -> None:
-        factors, jacobian, innovations = node.operands
-        label, weights = self.layer(node), node.data.weights
-        refs = [
-            self.writer.scratch("float32", size)
-            for size in (jacobian.size, innovations.size, weights, weights + len(node.data.blocks))
-        ]
-        for operand, ref in zip((jacobian, innovations), refs, strict=False):
-            joined = operand.operation is op.CONCAT and operand not in self.held
-            for piece, span in (
-                zip(operand.operands, op.spans(operand.operands), strict=True) if joined else [(operand, slice(None))]
-            ):
-                self.writer.store(self.layer(piece), ref.at(span), self.convert(piece, Format.real(piece.size)))
-        self.writer.body.append(KalmanUpdate(label, node.data, self.context.states[factors][0], *refs))
-        self._parts[node] = [Format.real(weights).load(refs[2]), self.held[factors]]
 
 
 def _moves_evenly(coded: Coded, visited: np.ndarray) -> bool:

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..graph import Array, schedule
+from ..kalman import fixed, floating
+from . import blob
 from .scalar import SCALARS
 from .statements import (
     Assign,
-    Buffer,
     Dense,
     Expr,
+    KalmanPredict,
     KalmanUpdate,
     Lowered,
     Product,
@@ -22,6 +24,8 @@ from .statements import (
     Require,
     Statement,
     Status,
+    Transfer,
+    Unfrozen,
 )
 
 
@@ -47,17 +51,16 @@ class Exact:
     def call(self, name: str, *arguments: Array) -> tuple[Array, Array]:
         """The result, shaped [lanes, size] and zero where the call was refused; and each lane's status."""
         function = self.lowered.functions[name]
-        self._lanes = len(arguments[0])
+        self._lanes = len(arguments[0]) if arguments else 1
         self._status = np.zeros(self._lanes, np.uint32)
         self.memory = {b: values for b, values in self.memory.items() if b.kind in ("state", "banked")}
         given = [buffer for buffer in function.parameters if buffer.kind == "argument"]
         self.memory.update({b: np.array(values, b.dtype) for b, values in zip(given, arguments, strict=True)})
 
-        refused = np.zeros(self._lanes, bool)
+        refusal = np.zeros(self._lanes, np.int64)
         for statement in function.body:
-            if isinstance(statement, Require):
-                values = self.memory[statement.source.buffer]
-                refused |= (np.isnan(values) | (values == invalid_code(values.dtype.name))).any(axis=1)
+            refusal = np.where(refusal, refusal, self._refusal(statement))
+        refused = refusal != 0
         before = {b: values.copy() for b, values in self.memory.items() if refused.any()}
         for buffer in given:
             self.memory[buffer][refused] = 0
@@ -66,12 +69,28 @@ class Exact:
         for buffer, values in before.items():
             if len(self.memory[buffer]) == self._lanes:  # otherwise nothing wrote to it
                 self.memory[buffer] = np.where(refused[:, None], values, self.memory[buffer])
-        self._status[refused] = Status.INVALID_INPUT
+        self._status[refused] = refusal[refused]
 
-        last = function.parameters[-1]
-        result = self.memory[last] if last.kind == "result" else np.zeros((self._lanes, 0))
+        results = [self.memory[buffer] for buffer in function.parameters if buffer.kind == "result"]
+        result = results[0] if results else np.zeros((self._lanes, 0))
         result[refused] = 0
         return result, self._status
+
+    def _refusal(self, statement: Statement) -> Array | int:
+        """The status with which a statement ends the call, on the lanes where it does."""
+        match statement:
+            case Require(_, source):
+                return np.asarray(self._missing(source).any(axis=1) * Status.INVALID_INPUT)
+            case Unfrozen(_, flag):
+                return np.asarray(self._read(flag).any(axis=1) * Status.FROZEN)
+            case Transfer() if statement.blob.kind == "argument":
+                faults = [blob.fault(statement, words) for words in self.memory[statement.blob]]
+                return np.array([Status.BAD_BLOB if fault else 0 for fault in faults])
+        return 0
+
+    def _missing(self, ref: Ref) -> Array:
+        values = self._read(ref)
+        return np.asarray(np.isnan(values) | (values == invalid_code(ref.buffer.dtype)))
 
     def _run(self, body: Sequence[Statement]) -> None:
         for statement in body:
@@ -84,8 +103,10 @@ class Exact:
                     for turn in range(count):
                         self._counters[counter] = turn
                         self._run(inner)
-                case KalmanUpdate():
+                case KalmanUpdate() | KalmanPredict():
                     self._kalman(statement)
+                case Transfer():
+                    self._transfer(statement)
                 case Publish(_, function):
                     self._run(function.body)
 
@@ -162,12 +183,32 @@ class Exact:
             total += term
         return total
 
-    def _kalman(self, update: KalmanUpdate) -> None:
-        refs = update.factors, update.jacobian, update.innovations
-        factors, jacobian, innovations = (np.resize(self._read(ref), (self._lanes, ref.size)) for ref in refs)
-        corrections = [update.settings.update(*lane) for lane in zip(factors, jacobian, innovations, strict=True)]
-        self._write(update.correction, np.array(corrections))
-        self._write(update.factors, factors)
+    def _kalman(self, call: KalmanUpdate | KalmanPredict) -> None:
+        def lanes(values: Array) -> Array:
+            return np.resize(values, (self._lanes, values.shape[1]))
+
+        kernels = fixed.Kernels(call.scaling) if call.scaling else floating
+        factors, jacobian = lanes(self._read(call.factors)), lanes(self._read(call.jacobian))
+        if isinstance(call, KalmanPredict):
+            for lane in zip(factors, jacobian, strict=True):
+                kernels.predict(call.settings, *lane)
+        else:
+            innovations = lanes(self._read(call.innovations))
+            present = ~lanes(self._missing(call.samples)) if call.samples else np.ones(innovations.shape, bool)
+            given = zip(factors, jacobian, innovations, present, strict=True)
+            corrections, wild = map(
+                np.array, zip(*(kernels.update(call.settings, *lane) for lane in given), strict=True)
+            )
+            self._status |= wild * np.uint32(Status.OUTLIER) | ~present.all(axis=1) * np.uint32(Status.MISSING)
+            self._write(call.correction, corrections)
+        self._write(call.factors, factors)
+
+    def _transfer(self, transfer: Transfer) -> None:
+        if transfer.blob.kind == "result":
+            self._write(transfer.blob.whole, blob.pack(transfer, [self.memory[b][0] for b in transfer.members])[None])
+        else:
+            for member, values in zip(transfer.members, blob.unpack(transfer, self.memory[transfer.blob]), strict=True):
+                self._write(member.whole, values)
 
 
 def _widened(values: Array) -> Array:

@@ -72,6 +72,7 @@ SCALARS = {
         real=False,
         raises=(Status.INVALID_INPUT, lambda a: ~np.isfinite(a)),
     ),
+    "outlier": Scalar(lambda a: a, "{p}_outlier({0}, {status})", _truth, raises=(Status.OUTLIER, lambda a: a != 0)),
     "to_float": Scalar(lambda a: a.astype(np.float32), "(float){0}", real=True),
     "truncate": Scalar(lambda a: a.astype(np.int64), "(int32_t){0}", _fixed(-INT32_MAX, INT32_MAX), real=False),
     "truncate_any": Scalar(

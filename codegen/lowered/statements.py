@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from ..graph import Array, Interval, schedule
-from ..kalman import WeightFilter
+from ..kalman import Measurement, Transition
+from ..kalman.fixed import Scaling
 from ..targets import KERNELS, Kernel
 
 
@@ -18,6 +19,10 @@ class Status(IntFlag):
     OK = 0
     SATURATED = 1
     INVALID_INPUT = 2
+    OUTLIER = 4
+    MISSING = 8
+    FROZEN = 16
+    BAD_BLOB = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,12 +180,43 @@ class KalmanUpdate:
     """Updates the factors in place, and uses up the Jacobian."""
 
     label: str
-    settings: WeightFilter
+    settings: Measurement
+    scaling: Scaling | None  # None in floats
     factors: Ref
     jacobian: Ref
     innovations: Ref
     correction: Ref
     workspace: Ref
+    samples: Ref | None  # the measurements as they arrived, if any of them may be missing
+
+
+@dataclass(frozen=True, eq=False)
+class KalmanPredict:
+    label: str
+    settings: Transition
+    scaling: Scaling | None
+    factors: Ref
+    jacobian: Ref
+    workspace: Ref
+
+
+@dataclass(frozen=True, eq=False)
+class Unfrozen:
+    """Return at once with FROZEN if the flag is set."""
+
+    label: str
+    flag: Ref
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """Copy the members to a blob that is a result, or from one that is an argument, unless it is torn or foreign."""
+
+    label: str
+    blob: Buffer
+    members: tuple[Buffer, ...]
+    scales: tuple[float, ...]  # of the first members, which are the weights
+    identity: int  # of the model and its formats
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,7 +227,7 @@ class Publish:
     function: Function
 
 
-Statement = Assign | Dense | Repeat | Require | KalmanUpdate | Publish
+Statement = Assign | Dense | Repeat | Require | KalmanUpdate | KalmanPredict | Unfrozen | Transfer | Publish
 
 
 @dataclass(frozen=True, eq=False)
@@ -260,7 +296,8 @@ class Lowered:
 
     def writes_state(self, name: str) -> bool:
         return any(
-            isinstance(s, KalmanUpdate | Publish) or (isinstance(s, Assign | Dense) and s.target.buffer.kind == "state")
+            isinstance(s, KalmanUpdate | KalmanPredict | Publish)
+            or (isinstance(s, Assign | Dense) and s.target.buffer.kind == "state")
             for s in flattened(self.functions[name].body)
         )
 

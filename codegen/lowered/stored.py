@@ -9,11 +9,12 @@ from typing import Any, get_args
 import numpy as np
 
 from ..graph import Array
-from ..kalman import WeightFilter
+from ..kalman import Measurement, Transition
+from ..kalman.fixed import Scaling
 from .statements import Buffer, Call, Expr, Function, Lowered, Plan, Port, Product, Ref, Statement
 
-_RECORDS = (Buffer, Call, Expr, Function, Lowered, Plan, Port, Product, Ref, WeightFilter, *get_args(Statement))
-_KINDS = {record.__name__: record for record in _RECORDS}
+_RECORDS = (Buffer, Call, Expr, Function, Lowered, Plan, Port, Product, Ref, *get_args(Statement))
+_KINDS = {record.__name__: record for record in (*_RECORDS, Measurement, Scaling, Transition)}
 
 
 def to_stored(lowered: Lowered) -> tuple[list[Any], dict[str, Array]]:

@@ -1,0 +1,169 @@
+"""An extended Kalman filter on a model's states and parameters, with Jacobians derived from the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..codegen import InputError, Program, named
+from ..codegen import operations as op
+from ..codegen.calibrate import Calibration, calibrate
+from ..codegen.derive import pull_back, substituted
+from ..codegen.graph import Array, Interval, Node, schedule
+from ..codegen.kalman import Measurement, Transition, fixed, floating, kalman_predict, kalman_update
+from ..codegen.programs import Entry, Signal, variable
+
+MOST_UNKNOWNS = 64
+FINEST_NOISE = 1e-7  # of a sensor's range; 32 bits resolve no more
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unknown:
+    """An input or a state of the model that is to be estimated. Figures are physical, for all elements or for each.
+
+    drift: the standard deviation of what the model misses in one step.
+    next: the output that gives its next value. A state follows its own update; an input with none is a parameter.
+    initial: the first estimate; by default, the middle of an input's range, or where a state starts.
+    deviation: that estimate's standard deviation; by default, a quarter of the width of its range.
+    """
+
+    drift: ArrayLike
+    next: str | None = None
+    initial: ArrayLike | None = None
+    deviation: ArrayLike | None = None
+
+
+def with_estimator(
+    model: Program,
+    unknowns: Mapping[str, Unknown],
+    sensors: Mapping[str, ArrayLike],
+    *,
+    gate: float = 5.0,
+    patience: int = 8,
+) -> Program:
+    """Adds `predict` and `update`; `step` stays the model itself.
+
+    `sensors` names the outputs or unknowns that are measured, with the standard deviation of each one's noise.
+    A measurement more than `gate` deviations from its prediction is refused (0 takes them all). When one sensor
+    is refused more than `patience` times in a row, the covariance opens to its bound.
+    """
+    if not (unknowns and sensors):
+        raise InputError("an estimator needs at least one unknown and one sensor.")
+    if not (0 <= gate <= 100 and 1 <= patience <= 10_000):
+        raise InputError("the gate must be from 0 to 100 deviations, and the patience from 1 to 10,000 samples.")
+    calibration = calibrate(model)
+    variables = {node.data.name: node for node in (*model.step.inputs, *model.states)}
+    outputs = {signal.name: node for signal, node in model.step.outputs.items()}
+    if left_out := [state.data.name for state in model.states if state.data.name not in unknowns]:
+        raise InputError(f"the model's state '{left_out[0]}' must be estimated too. List it among the unknowns.")
+    originals = [_named(name, variables, "input or state") for name in unknowns]
+    estimates = [
+        _estimate(node.data, calibration.range_of(node), unknown)
+        for node, unknown in zip(originals, unknowns.values(), strict=True)
+    ]
+    radius = np.concatenate([estimate.data.range.radius for estimate in estimates])
+    if len(radius) > MOST_UNKNOWNS:
+        raise InputError(f"{len(radius)} unknowns are past the limit of {MOST_UNKNOWNS}. Use --learn for weights.")
+    estimated = dict(zip(originals, estimates, strict=True))
+    drifts, deviations, following = [], [], []
+    for (name, unknown), (node, estimate) in zip(unknowns.items(), estimated.items(), strict=True):
+        drifts.append(_figures(unknown.drift, estimate.size, f"the drift of '{name}'", zero=True))
+        deviation = estimate.data.range.radius / 2 if unknown.deviation is None else unknown.deviation
+        deviations.append(_figures(deviation, estimate.size, f"the deviation of '{name}'"))
+        later = _named(unknown.next, outputs, "output") if unknown.next else model.step.updates.get(node, node)
+        if later.size != node.size:
+            raise InputError(f"'{name}' has {node.size} elements, but '{unknown.next}' has {later.size}.")
+        following.append(substituted(later, estimated))
+    drift, deviation = (np.minimum(np.concatenate(figures) / radius, 1) for figures in (drifts, deviations))
+
+    labelled = {name: node.data for name, node in variables.items()} | {s.name: s for s in model.step.outputs}
+    sensed = [_named(name, {**variables, **outputs}, "output or unknown") for name in sensors]
+    samples = [_sample(labelled[name], calibration.range_of(n)) for name, n in zip(sensors, sensed, strict=True)]
+    noises = [
+        _figures(sensors[name], n.size, f"the noise of '{name}'") for name, n in zip(sensors, sensed, strict=True)
+    ]
+    noise = np.maximum(np.concatenate(noises), FINEST_NOISE * np.hstack([s.data.range.radius for s in samples]))
+    expected = substituted(op.concat(sensed), estimated)
+
+    with named("update"):
+        rows, nonzero = _jacobian(expected, noise, estimates, radius)
+        settings = Measurement((len(radius),), tuple(nonzero.argmax(axis=1).tolist()), gate=gate, patience=patience)
+        initial = settings.initial_factors(deviation**2)
+        factors = variable(Signal("(covariance)", initial.shape, "covariance", initial=initial))
+        innovations = op.affine(op.add(op.concat(samples), op.affine(expected, -1)), 1 / noise)
+        correction, measured = kalman_update(settings, factors, op.concat(rows), innovations)
+        corrected = {
+            estimate: op.add(estimate, op.affine(op.take(correction, np.arange(len(radius))[span]), radius[span]))
+            for estimate, span in zip(estimates, op.spans(estimates), strict=True)
+        }
+        results = {replace(e.data, role="output", initial=None): node for e, node in corrected.items()}
+        update = Entry((*_used(model, [expected]), *samples), results, {factors: measured} | corrected)
+    with named("predict"):
+        rows, nonzero = _jacobian(op.concat(following), radius, estimates, radius)
+        nonzero[0, 0] = True  # C has no empty arrays
+        entries = op.concat([op.take(row, np.flatnonzero(kept)) for row, kept in zip(rows, nonzero, strict=True)])
+        transition = Transition(tuple(drift.tolist()), tuple(nonzero.ravel().astype(int).tolist()))
+        moved = {estimate: later for estimate, later in zip(estimates, following, strict=True) if later is not estimate}
+        controls = _used(model, following) or (variable(Signal.checked("(unused)", 1, "input", -1, 1)),)
+        predict = Entry(controls, {}, {factors: kalman_predict(transition, factors, entries)} | moved)
+    return replace(model, entries={**model.entries, "predict": predict, "update": update})
+
+
+def estimate_covariance(program: Program, state: Mapping[str, Array]) -> Array:
+    """The covariance of a filter's unknowns in physical units, from a runner's `state()`."""
+    radius = np.concatenate([signal.range.radius for signal in program.entries["update"].outputs if signal.range])
+    factors = next(values for name, values in state.items() if name.startswith("covariance"))
+    unpack = floating.covariance if factors.dtype.kind == "f" else fixed.covariance
+    return np.asarray(unpack(factors, len(radius)) * np.outer(radius, radius))
+
+
+def _named(name: str, offered: Mapping[str, Node], kind: str) -> Node:
+    if name not in offered:
+        raise InputError(f"the model has no {kind} '{name}'. Choose among {', '.join(map(repr, offered))}.")
+    return offered[name]
+
+
+def _figures(given: ArrayLike, size: int, what: str, zero: bool = False) -> Array:
+    figures = np.ravel(np.asarray(given, np.float64))
+    if len(figures) not in (1, size) or not np.all(np.isfinite(figures) & (figures >= 0 if zero else figures > 0)):
+        raise InputError(f"{what} must be {'zero or ' * zero}positive: one figure, or one for each of {size}.")
+    return np.broadcast_to(figures, size)
+
+
+def _estimate(signal: Signal, reach: Interval, unknown: Unknown) -> Node:
+    if not np.all(reach.radius > 0):
+        raise InputError(f"the range of '{signal.name}' has no width, so there is nothing to estimate. Widen it.")
+    start = next(value for value in (unknown.initial, signal.initial, reach.middle) if value is not None)
+    name = f"estimated {signal.name}"
+    return variable(Signal.checked(name, signal.shape, "estimate", *reach, signal.units, signal.labels, start))
+
+
+def _sample(signal: Signal, reach: Interval) -> Node:
+    """Its range is wider than what is measured, so that noise at the edge is not cut off."""
+    name = f"measured {signal.name}"
+    return variable(replace(signal, name=name, role="input", range=reach.widened(1.25), initial=None, optional=True))
+
+
+def _used(model: Program, roots: Sequence[Node]) -> tuple[Node, ...]:
+    nodes = set(schedule(roots))
+    return tuple(node for node in model.step.inputs if node in nodes)
+
+
+def _jacobian(values: Node, units: Array, unknowns: Sequence[Node], radius: Array) -> tuple[list[Node], Array]:
+    """The rows in the filter's units, and which entries are not proved to be zero throughout the ranges."""
+    variables = [node for node in schedule([values, *unknowns]) if node.operation is op.VARIABLE]
+    proof = Calibration(limits={node: node.data.range for node in variables})
+    rows, nonzero = [], []
+    for seed in np.diag(1 / units):
+        row = op.affine(op.concat(pull_back(values, op.constant(seed), unknowns)), radius)
+        with np.errstate(all="ignore"):
+            low, high = [proof.range_of(node) for node in schedule([row])][-1]
+        known = low == high
+        if known.any():  # taken one by one, so that no work is left that only fed a known entry
+            row = op.concat([op.constant(low[k]) if known[k] else op.take(row, [k]) for k in range(row.size)])
+        rows.append(row)
+        nonzero.append(~known | (low != 0))
+    return rows, np.array(nonzero)

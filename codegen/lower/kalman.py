@@ -1,0 +1,80 @@
+"""Lays out what the Kalman kernels read, and in integers chooses its fraction bits."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .. import operations as op
+from ..errors import InputError
+from ..graph import Array, Interval, Node
+from ..kalman import Transition
+from ..kalman.fixed import CORRECTION_BITS, ONE, Scaling
+from ..lowered.statements import KalmanPredict, KalmanUpdate, Ref
+from .formats import HEADROOM, Coded, Format
+
+if TYPE_CHECKING:
+    from .walk import Lowering
+
+FEWEST_TRANSITION_BITS = 12
+
+
+def lower_kalman(lowering: Lowering, node: Node) -> list[Coded | None]:
+    """Gives the correction and the factors."""
+    factors, jacobian, *innovations = node.operands
+    settings, writer, label = node.data, lowering.writer, lowering.layer(node)
+    place, held = lowering.context.states[factors]
+    real, short = held.dtype == "float32", not lowering.context.target.has_long_multiply
+    reach = lowering.limits(jacobian).magnitude * HEADROOM
+
+    if isinstance(settings, Transition):
+        bits = _fraction_bits(settings.matrix(reach).sum(axis=1).max(keepdims=True) + 1) + 1
+        if not real and bits[0] < FEWEST_TRANSITION_BITS:
+            raise _too_steep("the dynamics")
+        # Each entry saturates to its own reach, so that no row of F S can be longer than the bits allow for.
+        slopes = _stored(lowering, jacobian, None if real else np.repeat(bits, len(reach)), reach * 2.0 ** bits[0])
+        scaling = None if real else Scaling((int(bits[0]),), (), short)
+        rows = writer.scratch(held.dtype, 2 * settings.size**2)
+        writer.body.append(KalmanPredict(label, settings, scaling, place, slopes, rows))
+        return [None, lowering.held[factors]]
+
+    bits = _fraction_bits(reach.reshape(settings.rows, -1).max(axis=1))
+    innovation_bits = _fraction_bits(lowering.limits(innovations[0]).magnitude * HEADROOM)
+    if not real and min(bits.min(), innovation_bits.min()) < 0:
+        raise _too_steep("the measurements, in units of their noise,")
+    slopes = _stored(lowering, jacobian, None if real else np.repeat(bits, settings.size))
+    errors = _stored(lowering, innovations[0], None if real else innovation_bits)
+    scaling = None if real else Scaling(tuple(bits.tolist()), tuple(innovation_bits.tolist()), short)
+    correction, workspace = (writer.scratch(held.dtype, settings.size + n) for n in (0, len(settings.blocks)))
+    refs = place, slopes, errors, correction, workspace, lowering.optional
+    writer.body.append(KalmanUpdate(label, settings, scaling, *refs))
+    return [_format(settings.size, None if real else CORRECTION_BITS).load(correction), lowering.held[factors]]
+
+
+def _too_steep(what: str) -> InputError:
+    return InputError(
+        f"{what} vary too steeply for a filter in integers. Narrow the ranges, state a larger noise, or use "
+        "--precision float32."
+    )
+
+
+def _fraction_bits(reach: Array) -> Array:
+    return np.asarray(np.floor(np.log2(ONE / np.maximum(reach, 1))), np.int64)
+
+
+def _format(size: int, bits: Array | int | None, top: Array | float = ONE) -> Format:
+    if bits is None:
+        return Format.real(size)
+    ends = np.broadcast_to(np.ceil(top), size).astype(np.int64)
+    return Format("int32", np.ones(size) / 2.0**bits, np.zeros(size), Interval(-ends, ends))
+
+
+def _stored(lowering: Lowering, node: Node, bits: Array | None, top: Array | float = ONE) -> Ref:
+    """Piece by piece, so that each is computed straight into its place."""
+    ref = lowering.writer.scratch("float32" if bits is None else "int32", node.size)
+    pieces = node.operands if node.operation is op.CONCAT and node not in lowering.held else [node]
+    for piece, span in zip(pieces, op.spans(pieces), strict=True):
+        into = _format(piece.size, None if bits is None else bits[span], np.broadcast_to(top, node.size)[span])
+        lowering.writer.store(lowering.layer(piece), ref.at(span), lowering.convert(piece, into))
+    return ref

@@ -1,0 +1,88 @@
+"""The state of learners and filters: its formats, its factory values, and the functions that manage it."""
+
+from __future__ import annotations
+
+import zlib
+
+import numpy as np
+
+from .. import operations as op
+from ..graph import Interval
+from ..kalman.fixed import CORRECTION_BITS, ONE
+from ..lowered.blob import HEADER_WORDS
+from ..lowered.scalar import literal
+from ..lowered.statements import Buffer, Function, Publish, Ref, Transfer
+from ..programs import Signal
+from .context import Context
+from .fixed import WIDE
+from .formats import Format
+from .writer import Writer
+
+MOST_RUNS = 8  # an initial value made of so few constant runs is written by loops, and needs no table
+LEARNED_ROLES = ("weights", "covariance", "learner")
+
+
+def state_format(signal: Signal, dtype: str) -> Format:
+    ones = np.ones(signal.size)
+    if dtype == "float32":
+        return Format.real(signal.size, signal.range, signal.range is not None)
+    if signal.range is None:  # a covariance, which only its kernel reads
+        return Format(dtype, ones / ONE, 0 * ones, Interval(-2 * ONE * ones, (2 * ONE - 1) * ones))
+    if signal.role == "estimate":  # in steps of the filter's corrections, which then add exactly
+        top = ones * 2**CORRECTION_BITS
+        return Format(dtype, signal.range.radius / top, signal.range.middle, Interval(-top, top), declared=True)
+    if signal.role != "weights":
+        return Format.integer(signal.range, WIDE, declared=True)
+    # A power of two times the step of the filter's corrections: floored sums would make the weights creep.
+    radius = signal.range.radius.max()
+    scale = radius / ONE * 2.0 ** np.ceil(np.log2(1.05 * signal.range.magnitude.max() / radius))
+    limits = Interval(np.ceil(signal.range.low / scale), np.floor(signal.range.high / scale))
+    return Format(dtype, scale * ones, 0 * ones, limits, declared=True)
+
+
+def store_initial(writer: Writer, signal: Signal, ref: Ref, held: Format) -> None:
+    """Into memory that holds zeros."""
+    assert signal.initial is not None
+    real, codes = held.dtype == "float32", signal.initial
+    if not real:
+        codes = np.rint(((np.sqrt(codes) if signal.role == "covariance" else codes) - held.offset) / held.scale)
+    runs = np.split(np.arange(signal.size), np.flatnonzero(np.diff(codes)) + 1)
+    if len(runs) > MOST_RUNS:
+        runs = [np.flatnonzero(codes) if 2 * np.count_nonzero(codes) < signal.size else np.arange(signal.size)]
+    for run in runs:
+        if codes[run].any():
+            writer.store(writer.name, ref.at(run), literal(codes[run], len(run), real))
+
+
+def services(context: Context, frozen: Ref, publish: Publish) -> dict[str, Function]:
+    """freeze, resume, reset, save and restore."""
+    writers = {name: Writer(name) for name in ("freeze", "resume", "reset", "save", "restore")}
+    writers["freeze"].store("freeze", frozen, literal(1, 1))
+    writers["resume"].store("resume", frozen, literal(0, 1))
+    kept = [(s.data, *place) for role in LEARNED_ROLES for s, place in context.states.items() if s.data.role == role]
+    for signal, ref, held in kept:
+        writers["reset"].store("reset", ref, literal(0, ref.size, held.dtype == "float32"))
+        store_initial(writers["reset"], signal, ref, held)
+    writers["reset"].body.append(publish)
+
+    members = tuple(ref.buffer for _, ref, _ in kept)
+    scales = tuple(float(held.scale[0]) for signal, _, held in kept if signal.role == "weights")
+    size = HEADER_WORDS + sum(member.size for member in members) + 1
+    blobs = {"save": Buffer("blob", "uint32", size, "result"), "restore": Buffer("blob", "uint32", size, "argument")}
+    for name, blob in blobs.items():
+        writers[name].body.append(Transfer(name, blob, members, scales, _identity(context)))
+    writers["restore"].body.append(publish)
+    return {name: writer.finish([blobs[name]] if name in blobs else []) for name, writer in writers.items()}
+
+
+def _identity(context: Context) -> int:
+    """A hash of the whole program, its factory values and its arithmetic."""
+    identity = zlib.crc32(context.adaptive_dtype.encode())
+    for node in (node for entry in context.analysis.program.entries.values() for node in entry.nodes):
+        numbers = node.data if node.operation is op.DENSE else [node.data] if node.operation is op.CONSTANT else []
+        if node.operation is op.VARIABLE:
+            numbers = [*(node.data.range or ()), *([] if node.data.initial is None else [node.data.initial])]
+        kind = repr(node.data) if node.operation.opaque else getattr(node.data, "name", node.operation.name)
+        for text in f"{kind} {node.size}".encode(), *(values.astype("<f4").tobytes() for values in numbers):
+            identity = zlib.crc32(text, identity)
+    return identity

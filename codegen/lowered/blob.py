@@ -1,0 +1,56 @@
+"""The saved form of what has been learned, in 32-bit words: a mark, a version, an identity, the state, a CRC-32."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..errors import InputError
+from ..graph import Array
+from .statements import Lowered, Transfer
+
+MARK, VERSION = int.from_bytes(b"TRIM", "little"), 1
+HEADER_WORDS = 3
+
+
+def header(transfer: Transfer) -> list[int]:
+    return [MARK, VERSION, transfer.identity]
+
+
+def checksum(words: Array) -> int:
+    return zlib.crc32(words.astype("<u4").tobytes())
+
+
+def pack(transfer: Transfer, members: Sequence[Array]) -> Array:
+    words = np.concatenate([np.array(header(transfer), np.uint32), *(values.view(np.uint32) for values in members)])
+    return np.append(words, np.uint32(checksum(words)))
+
+
+def unpack(transfer: Transfer, words: Array) -> list[Array]:
+    pieces = np.split(words, np.cumsum([HEADER_WORDS, *(member.size for member in transfer.members)]), axis=-1)
+    return [piece.view(member.dtype) for member, piece in zip(transfer.members, pieces[1:-1], strict=True)]
+
+
+def fault(transfer: Transfer, words: Array) -> str | None:
+    if words[:2].tolist() != header(transfer)[:2]:
+        return f"it does not start as version {VERSION} of the format does"
+    if words[2:HEADER_WORDS].tolist() != [transfer.identity]:
+        return "it was saved by another model, or with other options"
+    if len(words) != transfer.blob.size or checksum(words[:-1]) != words[-1]:
+        return "it is cut short or damaged"
+    return None
+
+
+def saved_weights(lowered: Lowered, blob: bytes) -> list[Array]:
+    """The weights of each learned layer, as reals."""
+    if "save" not in lowered.functions:
+        raise InputError("this build does not learn, so no blob belongs to it. Use the build made with --learn.")
+    transfer = lowered.functions["save"].body[0]
+    assert isinstance(transfer, Transfer)
+    words = np.frombuffer(blob, "<u4", len(blob) // 4).astype(np.uint32)
+    if cause := fault(transfer, words):
+        raise InputError(f"the blob cannot be used: {cause}. Give all that this build's save function wrote.")
+    members = zip(unpack(transfer, words), transfer.scales, strict=False)
+    return [codes.astype(np.float64) * scale for codes, scale in members]
