@@ -8,7 +8,7 @@ from typing import Any
 from ..codegen import InputError
 from ..pipeline import Options
 
-DEMOS = ["f16", "f16-graybox"]
+DEMOS = ["f16", "f16-estimator", "f16-graybox", "learners"]
 
 
 def run_demo(

@@ -10,11 +10,11 @@ from .runners import CodeRunner
 
 
 class Recording(CodeRunner):
-    """Stands in for a runner. Each call of `step` starts a new step of the record."""
+    """Stands in for a runner. Each call of the counted entry starts a new step of the record."""
 
-    def __init__(self, runner: CodeRunner) -> None:
+    def __init__(self, runner: CodeRunner, counted: str = "step") -> None:
         super().__init__(runner.lowered)
-        self._runner = runner
+        self._runner, self._counted = runner, counted
         self.reset()
 
     def reset(self) -> None:
@@ -25,7 +25,7 @@ class Recording(CodeRunner):
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
         arguments = [array.copy() for array in arrays[: len(self._widths(function))]]
         self._runner._raw(function, arrays, status)
-        self.steps += len(status) * (function == "step")
+        self.steps += len(status) * (function == self._counted)
         expected = self._fingerprint(self._runner, arrays[len(arguments) :], status)
         self._calls.append((self.steps, function, arguments, expected))
 

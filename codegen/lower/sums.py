@@ -203,7 +203,7 @@ def _in_steps(term: Scaled, scale: Array) -> Scaled:
     given = term.given
     fraction, exponent = np.frexp(np.abs(term.coefficient * given.scale / scale) * (1 + 1e-13))
     drop = 1 - int(exponent[0])
-    if not (term.wide and 0 < drop < 24 and np.all((exponent == exponent[0]) & (fraction < 0.5 + 1e-12))):
+    if not (term.word > 1 and 0 < drop < 24 and np.all((exponent == exponent[0]) & (fraction < 0.5 + 1e-12))):
         return term
     if given.code.range.high.max() + (1 << drop - 1) > INT32_MAX:
         return term
