@@ -63,10 +63,10 @@ def split(path: Path, share: float = TRAINING_SHARE) -> tuple[Log, dict[str, Log
 def measure(case: Case, seed: int, folder: Path) -> dict[str, list[float]]:
     """For each test: the RMSE of the C, of the ONNX file and of the baseline, then weights, cycles and seconds."""
     equations = load_equations(case.equations) if case.equations else None
-    start = time.monotonic()
+    start = time.process_time()
     result = fit(case.training, case.inputs, case.outputs, seed=seed, equations=equations, sample_time=case.sample_time)
     model = result.model.save(folder / "model.onnx")
-    seconds = time.monotonic() - start
+    seconds = time.process_time() - start
     build, baseline = compile_model(model), result.baseline.save(folder / "baseline.onnx")
     costs = [result.model.weights, build.report["costs"]["cycles"]["step"], seconds]
 
@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--only", default="", help="names of logs, separated by commas")
     arguments = parser.parse_args()
-    print("| log | unit | median RMSE | by seed | linear | C / ONNX, worst | weights | cycles | longest fit, s |")
+    print("| log | unit | median RMSE | by seed | linear | C / ONNX, worst | weights | cycles | longest fit, CPU s |")
     print("|---" * 9 + "|")
     for case in cases(arguments.folder):
         if arguments.only and case.name not in arguments.only.split(","):

@@ -15,6 +15,7 @@ WARMUP = 50
 NOTHING = slice(0, 0)
 _SHORTEST_WARMUP = 5
 _MOST_OVERLAP = 8
+_RARE = 2.5  # standard deviations
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,14 +79,15 @@ def without(records: Sequence[slice], block: slice) -> list[slice]:
 
 
 def _informative(data: Dataset, spans: list[Span], held_out: slice, count: int) -> list[Span]:
-    """From a long log, half of the segments are those that go farthest out, where samples are rare."""
+    """From a long log, up to half of the segments are those that go farthest out, where samples are rare."""
     if len(spans) < 2 * count:
         return spans
-    reach = np.abs(data.outputs.values).max(axis=1)
-    reach[held_out] = 0
-    ranked = sorted(spans, key=lambda span: -reach[span[1] : span[2]].max())
-    others = sorted(ranked[count // 2 :])
-    return ranked[: count // 2] + [others[index] for index in _spread(len(others), count - count // 2)]
+    distance = np.abs(data.outputs.values).max(axis=1)
+    distance[held_out] = 0
+    reach = {span: distance[span[1] : span[2]].max() for span in spans}
+    rare = [span for span in sorted(spans, key=lambda span: -reach[span])[: count // 2] if reach[span] > _RARE]
+    others = sorted(set(spans) - set(rare))
+    return rare + [others[index] for index in _spread(len(others), count - len(rare))]
 
 
 def _spread(available: int, count: int) -> Indices:
