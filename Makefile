@@ -3,13 +3,18 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PACKAGES := blocks cli codegen examples firmware_templates pipeline runtime train
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/trimtab demo -o build/demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 $(PYTEST_OPTIONS)
+
+# Needs the GNU cross compilers that .ci/run installs. Each script runs even if the other misses a goal.
+bench: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python benchmarks/inference.py; missed=$$?; $(BIN)/python benchmarks/learning.py && exit $$missed
 
 # mypy needs the dotted layout that the packages install under.
 lint: $(INSTALLED)

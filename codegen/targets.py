@@ -19,7 +19,7 @@ class Kernel:
     most_rows: int
     step_cycles: tuple[float, float]
     step_bytes: tuple[int, int]
-    group: int = 1
+    group: int = 1  # 0 for all of them, in a plain loop that a compiler can vectorise
     loop_cycles: int = 5
     most_written: int = 400  # rows times steps, in one turn of the inner loop
     paired: bool = False  # two rows share a word, the low one offset by 32768
@@ -50,6 +50,7 @@ KERNELS = {
         Kernel("thumb16", "int16", 2, (4, 6), (6, 10)),
         Kernel("risc16", "int16", 18, (1, 3), (4, 10), loop_cycles=3),
         Kernel("risc32", "int32", 18, (1, 3), (4, 10), loop_cycles=3, most_written=250),
+        Kernel("dot", "int16", 4, (1, 2), (0, 0), group=0),
         Kernel("plain16", "int16", 6, (2, 2), (4, 8)),
         Kernel("plain32", "int32", 4, (2, 4), (4, 12)),
         Kernel("plain_float", "float32", 8, (2, 4), (4, 12)),
@@ -80,7 +81,7 @@ _THUMB = "defined(__ARM_ARCH_6M__)"
 TARGETS = {
     target.name: target
     for target in [
-        Target("generic", ("plain16", "plain32", "plain_float"), has_fpu=True),
+        Target("generic", ("dot", "plain32", "plain_float"), has_fpu=True),
         Target("cortex-m0plus", ("packed", "thumb16", "halves", "soft_float"), _THUMB, has_long_multiply=False),
         Target("cortex-m3", ("plain16", "plain32", "soft_float")),
         *(

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..codegen import Status, sampling
+from ..codegen import InputError, Status, sampling
 from ..codegen.calibrate import as_runs, work
-from ..codegen.graph import Array, Interval
+from ..codegen.graph import Array, Interval, Node
 from ..codegen.lower import Analysis
 from ..codegen.lowered.exact import Exact
 from ..codegen.lowered.statements import Lowered
@@ -19,6 +19,7 @@ CHUNK = 512
 STRETCH = 1.5  # real inputs reach this far beyond recorded ones
 FINEST_SPAN = 2.0**-12  # of the size that an output can reach: 0.1% of that is about what float32 can resolve
 LEAST_MOVEMENT = 2.0**-7  # of how far it can move: for one that the samples leave saturated
+NEAR_TIE = 2.0**-20  # of the size of what is compared
 FAR_OUTSIDE = 8  # spans; a value further than this from the usual ones is judged against that share of its distance
 
 Script = list[tuple[str, Array]]  # calls to make in turn from the initial state, each on the same lanes
@@ -41,7 +42,7 @@ class Trial:
 
     def __init__(self, analysis: Analysis, horizon: int, recorded: Array | None) -> None:
         self.program, self._rng = analysis.program, np.random.default_rng(3)
-        entries = self.program.signal_entries
+        self._limits, entries = analysis.calibration.range_of, self.program.signal_entries
         self.names = [name for entry in entries.values() for signal in entry.outputs for name in signal.element_names()]
         widths = {name: sum(signal.size for signal in entry.outputs) for name, entry in entries.items()}
         self._columns = {
@@ -57,6 +58,8 @@ class Trial:
         self._scripts = [[(name, arguments.astype(np.float32)) for name, arguments in script] for script in scripts]
         self._expected = [self._answers(script) for script in self._scripts]
         self._usual = self._band(defining)
+        if not np.isfinite(self._usual).all():
+            raise InputError("a comparison is within rounding of a tie for every input. Give it a clear margin.")
         nodes = [node for entry in entries.values() for node in entry.outputs.values()]
         reach = Interval(*np.hstack([analysis.calibration.range_of(node) for node in nodes]))
         span = np.max([2 * self._usual.radius, FINEST_SPAN * reach.magnitude, LEAST_MOVEMENT * reach.radius], axis=0)
@@ -97,16 +100,30 @@ class Trial:
         return [np.hstack([usual, harder])], 1
 
     def _answers(self, script: Script) -> list[Array]:
-        reference = Reference(self.program)
-        return [reference.call(name, arguments.astype(np.float64)) for name, arguments in script]
+        """NaN from where a comparison is so near a tie that even float32 might rightly decide it the other way."""
+        reference, answers = Reference(self.program), []
+        latest: dict[Node, Array] = {}
+        undecided = np.zeros(len(script[0][1]), bool)
+
+        def watch(node: Node, values: Array) -> None:
+            latest[node] = values
+            if node.operation.jumps:
+                a, b = node.operands
+                gap, size = np.abs(latest[a] - latest[b]), self._limits(a).hull(self._limits(b)).magnitude
+                undecided[:] |= ((gap > 0) & (gap < NEAR_TIE * size)).any(axis=1)
+
+        for name, arguments in script:
+            outputs = reference.call(name, arguments.astype(np.float64), watch)
+            answers.append(np.where(undecided[:, None], np.nan, outputs))
+        return answers
 
     def _band(self, defining: int) -> Interval:
         low, high = np.full(len(self.names), np.inf), np.full(len(self.names), -np.inf)
         for script, answers in zip(self._scripts[:defining], self._expected, strict=False):
             for (name, _), values in zip(script, answers, strict=True):
                 usual, columns = values[: self._usual_lanes if self.program.has_memory else None], self._columns[name]
-                low[columns] = np.minimum(low[columns], usual.min(axis=0))
-                high[columns] = np.maximum(high[columns], usual.max(axis=0))
+                low[columns] = np.fmin(low[columns], np.fmin.reduce(usual))
+                high[columns] = np.fmax(high[columns], np.fmax.reduce(usual))
         return Interval(low, high)
 
     def measure(self, lowered: Lowered, briefly: bool = False) -> Errors:
@@ -123,8 +140,8 @@ class Trial:
                 if call.decoder:
                     outside = np.abs(expected - np.clip(expected, *self._usual.at(columns)))
                     size = np.maximum(self.span[columns], outside / FAR_OUTSIDE)
-                    error = (np.abs(exact.call(call.decoder, codes)[0] - expected) / size).max(axis=0)
-                    worst[columns] = np.maximum(worst[columns], np.nan_to_num(error, nan=np.inf))
+                    error = np.nan_to_num(np.abs(exact.call(call.decoder, codes)[0] - expected) / size, nan=np.inf)
+                    worst[columns] = np.maximum(worst[columns], np.where(np.isnan(expected), 0, error).max(axis=0))
         return Errors(worst, self.span, samples, saturated)
 
 

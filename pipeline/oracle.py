@@ -57,6 +57,9 @@ def _runnable(model: onnx.ModelProto) -> onnx.ModelProto:
     oldest = any(item.domain in ("", "ai.onnx") and item.version < 7 for item in model.opset_import)
     copy = onnx.ModelProto()
     copy.CopyFrom(onnx.version_converter.convert_version(model, 8) if oldest else model)
+    for item in (*copy.graph.output, *copy.graph.value_info):
+        if not item.type.tensor_type.elem_type:  # the converter leaves it half filled in
+            item.ClearField("type")
     copy.ir_version = min(copy.ir_version, 10)
     return copy
 

@@ -188,15 +188,25 @@ class HostRunner(CodeRunner):
             raise CheckError(f"{name}_state is not the size that the stored program gives. Compile the model again.")
         self._loops: dict[str, Any] = {loop: getattr(self._library, f"trimtab__{loop}") for loop in loops}
         self._memory = np.zeros(1, self._layout)
-        self._pointer = self._ffi.from_buffer(self._memory)
+        self._pointer, self._share = self._ffi.from_buffer(self._memory), self._ffi.from_buffer
+        self._step_widths = tuple(buffer.size for buffer in lowered.functions["step"].parameters)
         self.reset()
 
     def reset(self) -> None:
         self._library.trimtab__init(self._pointer)
 
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
-        share, arrays = self._ffi.from_buffer, arrays or [status]
+        share, arrays = self._share, arrays or [status]
         self._loops[function](self._pointer, len(status), share(arrays[0]), share(arrays[-1]), share(status))
+
+    def step(self, inputs: ArrayLike) -> Array:
+        """Closed loops call this most, so it does the least that it can in Python."""
+        given, (width, count) = np.ascontiguousarray(inputs, np.float32), self._step_widths
+        if given.shape[-1] != width:
+            return super().step(inputs)
+        outputs, share = np.empty((*given.shape[:-1], count), np.float32), self._share
+        self._loops["whole_step"](self._pointer, given.size // width, share(given), share(outputs), self._ffi.NULL)
+        return outputs
 
     def _call(self, entry: str, arguments: list[Array]) -> Result:
         outputs = self.lowered.calls[entry].outputs

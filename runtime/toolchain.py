@@ -88,4 +88,4 @@ def cross_compiler(target: str, gnu: bool = True) -> Compiler:
     command, zig_flags = (text.split() for text in _CROSS[target])
     if gnu and shutil.which(command[0]):
         return Compiler((*command, "-ffreestanding", "-nostdlib"), libraries=("-lgcc",))
-    return Compiler((*ZIG, "-target", *zig_flags, "-fno-sanitize=undefined"))
+    return Compiler((*ZIG, "-target", *zig_flags, "-fno-sanitize=undefined", "-g"))  # -g keeps the symbols

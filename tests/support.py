@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from trimtab.codegen.calibrate import calibrate
 from trimtab.codegen.emit import emit
 from trimtab.codegen.lower import Analysis, lower
+from trimtab.codegen.onnx_io.model_file import cut_to
 from trimtab.codegen.simplify import simplify
 from trimtab.codegen.targets import TARGETS
 from trimtab.pipeline.oracle import open_session
@@ -69,7 +70,10 @@ def samples(low, high, count=300, seed=77):
 
 def error_against_onnxruntime(build, model, shape=None, count=300):
     """The host C's worst error, as a share of span, for a model with one input."""
-    port, (_, run) = build.lowered.calls["step"].inputs, open_session(model)
+    port, (_, run) = (
+        build.lowered.calls["step"].inputs,
+        open_session(cut_to(model, [item.name for item in model.graph.output])),
+    )
     rows, name = samples(port.low, port.high, count), build.program.step.inputs[0].data.name
     shape = shape or build.program.step.inputs[0].data.shape
     expected = np.array([np.hstack([y.ravel() for y in run({name: row.reshape(shape)}).values()]) for row in rows])

@@ -222,7 +222,7 @@ class FunctionPrinter:
         finish, total = self.unit.name("finish", dense.label), C_TYPES[product.bias.dtype]
         extra = ["int i"] * (size > 1) + [f"{total} sum"]
         arguments = self._helper(finish, self.unit.macro("INLINE"), body, inner.used, extra=extra)
-        self.unit.kernels.update((plan.kernel_name, rows) for _, rows in plan.blocks(size))
+        self.unit.kernels.update((plan.kernel_name, rows) for _, rows in plan.blocks(size) if plan.kernel.group)
         text = render(
             "dense.c.j2",
             **shape,

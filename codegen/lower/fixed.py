@@ -196,7 +196,7 @@ class FixedLowering(Lowering):
         """Values within half a step of each other are equal, so that a true tie is still one."""
         (a, b), wide = node.operands, self.is_wide(node)
         size = self.limits(a).hull(self.limits(b))
-        scale = np.maximum(np.maximum(size.radius, size.magnitude / 16) / 2 ** (25 if wide else 14), SMALLEST_SCALE)
+        scale = np.maximum(np.maximum(size.radius, size.magnitude / 16) / 2 ** (21 if wide else 14), SMALLEST_SCALE)
         left, right = (self._linear(side, np.full(node.size, sign), wide) for side, sign in ((a, 1.0), (b, -1.0)))
         scale = np.ones(node.size) if self.is_whole(a) and self.is_whole(b) else scale
         difference, _ = accumulate(left.summands + right.summands, left.constant + right.constant, scale, False)

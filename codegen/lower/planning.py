@@ -57,7 +57,7 @@ def _options(shape: Shape, target: Target) -> tuple[list[Plan], np.ndarray]:
 
 def _candidates(shape: Shape, target: Target) -> Iterator[Plan]:
     for kernel in target.kernels_for(shape.dtype):
-        steps = max(1, shape.inputs // kernel.group)
+        steps = max(1, shape.inputs // kernel.group) if kernel.group else 1
         for rows in range(1, min(kernel.most_rows, shape.outputs) + 1):
             # A step's offsets, and a branch over a turn of the loop and what is left after it, have a limited reach.
             reach = min(32, kernel.most_written // (rows + rows % 2))
@@ -67,8 +67,8 @@ def _candidates(shape: Shape, target: Target) -> Iterator[Plan]:
 
 def _cost(plan: Plan, shape: Shape) -> tuple[float, float]:
     kernel = plan.kernel
-    steps = -(-shape.inputs // kernel.group)
-    turns = shape.inputs // kernel.group // plan.unroll
+    group = kernel.group or 1
+    steps, turns = -(-shape.inputs // group), shape.inputs // group // plan.unroll
     looped = turns if turns > 1 else 0
     written = steps - max(looped - 1, 0) * plan.unroll
     finish_bytes = 10 if kernel.whole_layer else 24 if not shape.tabled else 44 if shape.dtype == "int16" else 110

@@ -185,7 +185,11 @@ def shifted(code: Expr, right: ArrayLike) -> Expr:
 
 def rounded(value: Expr, low: ArrayLike, high: ArrayLike, op: str = "saturate") -> Expr:
     """The integer nearest a float, saturated. The limits move inward if float32 cannot hold them."""
-    ends = [np.trunc(np.asarray(end) * np.where(np.abs(end) > 2**24, 1 - 2.0**-23, 1)) for end in (low, high)]
+    ends = [
+        np.trunc(np.asarray(end) / step) * step
+        for end in (low, high)
+        for step in [np.where(np.abs(end) > 2**24, 128, 1)]
+    ]
     inside = apply(op, value, *ends)
     half = apply("select", apply("greater", inside, 0.0), literal(0.5, value.size, True), -0.5)
     reach = Interval(

@@ -104,7 +104,7 @@ class Plan:
 
     def layout(self, outputs: int, inputs: int) -> tuple[Array, int]:
         """Where each weight lies, in the order that the kernel reads them; and the length with its padding."""
-        group = self.kernel.group
+        group = self.kernel.group or inputs
         steps = -(-inputs // group)
         pieces, length = [], 0
         for count, rows in self.blocks(outputs):

@@ -35,6 +35,13 @@ def supported_operations() -> list[str]:
     return sorted([*CONVERTERS, *MOVES, *STRUCTURAL])
 
 
+def operations_table() -> str:
+    """The table of docs/operations.md."""
+    kinds = {"Computing": CONVERTERS, "Moving elements": MOVES, "Structure": STRUCTURAL}
+    rows = [f"| {kind} | {', '.join(sorted(names))} |" for kind, names in kinds.items()]
+    return "\n".join(["| kind | operations |", "|---|---|", *rows])
+
+
 class Interpreter:
     def __init__(self, model: onnx.ModelProto, inputs: dict[str, Value], streaming: bool) -> None:
         self.tensors: dict[str, Tensor] = dict(inputs)

@@ -5,11 +5,11 @@ from functools import cache
 
 import numpy as np
 import onnx
-import pytest
 from onnx.backend.test.case.node import collect_testcases
 from support import ROOT, analysed, lowered_to, on_host
 
 from trimtab.codegen import InputError, read_onnx, supported_operations
+from trimtab.codegen.onnx_io.interpreter import operations_table
 
 FLOAT, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.BOOL
 # Inputs that a case feeds at run time, and that a compiled model holds as constants.
@@ -92,4 +92,8 @@ def test_node_cases(monkeypatch):
         "Scaler",
         "Trilu",
     }
-    assert f"{len(cases())} " in (ROOT / "docs/operations.md").read_text() or onnx.__version__ != "1.24.0"
+    assert len(cases()) > 400
+
+
+def test_the_docs_list_the_supported_operations():
+    assert operations_table() in (ROOT / "docs/operations.md").read_text(encoding="utf-8"), operations_table()

@@ -15,7 +15,7 @@ from trimtab.pipeline.oracle import check_import
 from trimtab.runtime.emulator import Image
 from trimtab.runtime.runners import EmulatedRunner
 
-SEEDS = range(int(__import__("os").environ.get("A", 0)), int(__import__("os").environ.get("B", 28)))
+SEEDS = range(28)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

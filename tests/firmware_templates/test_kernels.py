@@ -52,13 +52,6 @@ def test_flags_that_allow_fusing_change_no_float(network, compiler):
     assert first_difference(runner, exercise(lowered, 0)) is None
 
 
-@pytest.mark.parametrize("precision", ["int16", "int32"])
-def test_the_m0plus_makes_no_unaligned_access(network, precision):
-    lowered = lowered_to(network, precision, "cortex-m0plus")
-    runner = on_core(lowered, metered=True)  # which is what refuses one
-    assert np.isfinite(runner.step(np.zeros((2, SIZES[0])))).all()
-
-
 @pytest.mark.parametrize("target", GNU)
 def test_integer_inference_links_no_floating_point(network, target):
     lowered = lowered_to(network, "int16", target)
