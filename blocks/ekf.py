@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..codegen import InputError
 from ..codegen import operations as op
 from ..codegen.derive import pull_back
-from ..codegen.graph import Node
+from ..codegen.graph import Node, schedule
 from ..codegen.kalman import Measurement, kalman_update
 from ..codegen.programs import Signal, variable
 from .learner import Learner, Lesson
 
 SMALLEST_USEFUL_BLOCK = 4
 LARGEST_DRIFT = 0.02
+LONGEST_STEP = 0.5  # prior deviations; a longer one can throw a neuron into saturation, where it never learns again
 LARGEST_BLOCK = 1024  # at the largest drift, a variance then stays under 1.5 between two checks of its row
 
 Shape = tuple[int, int]  # a layer's neurons, and the weights of each with its bias
@@ -64,6 +65,9 @@ class Ekf(Learner):
                 f"learning needs at least {_bytes(least):,} bytes of RAM, and may take {self.ram:,}. Raise "
                 "--learn-ram, or choose smaller layers with --learn-layers."
             )
+        slopes = pull_back(lesson.predicted.node, op.constant(1, outputs), weights)
+        if not set(weights).isdisjoint(schedule(slopes)):  # the outputs are not linear in the weights
+            settings = replace(settings, longest_step=LONGEST_STEP)
         initial = settings.initial_factors()
         factors = variable(Signal("(covariance)", initial.shape, "covariance", initial=initial))
         # Scaling both a row and its innovation by the trust is the same as raising that sample's noise.

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ..graph import Array
-from .settings import Measurement, Transition, random_signs, triangle, unpacked
+from .settings import Measurement, Transition, halvings, random_signs, triangle, unpacked
 
 ONE = 2**30
-CORRECTION_BITS, SURPRISE_BITS = 27, 22
+CORRECTION_BITS, SURPRISE_BITS, STEP_BITS = 27, 22, 12
 INVERSE_ROOTS = np.rint(2**13 / np.sqrt((np.arange(32, 256) + 0.5) / 128)).astype(np.int64)
 _ROOTS = INVERSE_ROOTS.tolist()
 
@@ -114,6 +114,9 @@ class Kernels:
         for m in np.flatnonzero(present).tolist():
             row = jacobian.reshape(settings.rows, -1)[m]
             refused |= not self._measure(settings, factors, m, row, int(innovations[m]), correction)
+        if settings.longest_step:
+            coarse = correction >> CORRECTION_BITS - STEP_BITS
+            correction >>= halvings(int(coarse @ coarse), round(settings.longest_step**2 * 4**STEP_BITS))
         if settings.drift:
             self._drift(settings, factors)
         return correction, refused

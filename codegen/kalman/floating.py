@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from ..graph import Array
-from .settings import Measurement, Transition, random_signs, triangle, unpacked
+from .settings import Measurement, Transition, halvings, random_signs, triangle, unpacked
 
 SMALLEST_VARIANCE = 2.0**-80
 HERON_STEPS = 6
@@ -49,6 +49,8 @@ def update(
         others = _total(shares) - shares
         for group in groups:
             correction[group.members] += group.measure(1 + others[group.numbers], remaining, settings.leading_zeros[m])
+    if settings.longest_step:
+        correction *= real(0.5 ** halvings(float(_total(correction * correction)), settings.longest_step**2))
     if settings.drift:
         _drift(settings, factors, groups)
     for group in groups:

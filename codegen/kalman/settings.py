@@ -15,6 +15,7 @@ import numpy as np
 from ..graph import Array
 
 SEED_MULTIPLIER, SEED_INCREMENT, SEED_BITS = 1664525, 1013904223, 24  # few enough bits to keep in a float32
+MOST_HALVINGS = 24
 UNKNOWNS_PER_PHASE, MOST_PHASES = 24, 4
 
 
@@ -37,6 +38,11 @@ def random_signs(seed: int, count: int) -> tuple[Array, int]:
     return signs, seed
 
 
+def halvings(squares: float, most: float) -> int:
+    """How often a vector must be halved for its sum of squares to be at most so much."""
+    return sum(squares > most * 4**k for k in range(MOST_HALVINGS))
+
+
 @dataclass(frozen=True)
 class Measurement:
     """Takes measurements one at a time, then lets the unknowns drift.
@@ -51,6 +57,7 @@ class Measurement:
     drift: float = 0.0  # variance added to each unknown at each call
     gate: float = 0.0  # deviations beyond which a measurement is refused; zero takes them all
     patience: int = 0  # refusals in a row, after which the filter doubts itself instead
+    longest_step: float = 0.0  # a longer correction is halved until it is not; zero allows any
 
     @property
     def size(self) -> int:

@@ -179,3 +179,13 @@ def test_the_covariance_stays_definite_and_bounded_without_excitation(short):
 def test_bad_settings_are_refused_with_a_remedy(make, words):
     with pytest.raises(InputError, match=words):
         make()
+
+
+@pytest.mark.parametrize("target", ["cortex-m4f", "rv32imac"])
+def test_a_nearly_saturated_output_is_not_thrown_past_recovery(target):
+    rng, x = np.random.default_rng(8), cg.input("x", 4, low=-1, high=1)
+    made = compile_model(cg.program([x], {"y": cg.tanh(x @ np.full((4, 1), 0.1) - 3)}), target=target, learn="ekf")
+    host, points = made.host(), rng.uniform(-1, 1, (600, 4))
+    wanted = np.tanh(points @ np.full((4, 1), -0.1) - 2.6)
+    host.learn(points, wanted)
+    assert np.abs(host.step(points) - wanted).max() < 1e-3
