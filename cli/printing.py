@@ -40,6 +40,8 @@ def print_report(report: Mapping[str, Any]) -> None:
         print_row("worst layer", f"'{measured['worst_layer']}'")
     if measured["saturated_samples"]:
         print_row("saturated", f"{measured['saturated_samples']:,} of {measured['samples']:,} test calls")
+    for claim in report["proved"]:
+        print_row("proved", claim)
     print_row("import", f"agrees with {measured['import']['against']}")
     if learning:
         print_row(

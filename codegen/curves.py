@@ -21,6 +21,7 @@ class Curve:
     period: float | None = None
     domain: tuple[float, float] = (-np.inf, np.inf)
     exponent: float | None = None  # x ** exponent, or 0 for the logarithm; these scale with their argument
+    derivative_bounds: tuple[float, float, float] = (np.inf,) * 3  # of the first, second and fourth, if it is monotonic
     rectifies: bool = False  # far from zero it is max(x, 0), give or take a constant
 
     @cached_property
@@ -82,8 +83,10 @@ def power(exponent: float) -> Curve:
 
 LOG = Curve("log", np.log, lambda x, y: power(-1.0)(x), domain=(0, np.inf), exponent=0)
 EXP = Curve("exp", np.exp, lambda x, y: y)
-TANH = Curve("tanh", np.tanh, lambda x, y: affine(multiply(y, y), -1, 1))
-SIGMOID = Curve("sigmoid", _sigmoid, lambda x, y: multiply(y, affine(y, -1, 1)))
+TANH = Curve("tanh", np.tanh, lambda x, y: affine(multiply(y, y), -1, 1), derivative_bounds=(1, 0.77, 4.09))
+SIGMOID = Curve(
+    "sigmoid", _sigmoid, lambda x, y: multiply(y, affine(y, -1, 1)), derivative_bounds=(0.25, 0.0963, 0.128)
+)
 SOFTPLUS = Curve("softplus", lambda x: np.logaddexp(x, 0), lambda x, y: SIGMOID(x), rectifies=True)
 ERF = Curve("erf", _erf, lambda x, y: _bell(x, 2 / np.sqrt(np.pi), 1))
 ELU = Curve(

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..blocks import learner_from
 from ..codegen import operations as op
 from ..codegen.lowered.statements import KalmanUpdate, Port, flattened
@@ -42,7 +44,7 @@ def compile_report(
         "precision": " and ".join(sorted({layer["precision"] for layer in layers})),
         "tolerance": search.tolerance,
         "sample_time": program.sample_time,
-        "proved": _proved(choice),
+        "proved": _proved(choice, search.tolerance),
         "measured": {
             "error": errors.share,
             "worst_output": search.trial.names[int(errors.shares.argmax())],
@@ -64,11 +66,15 @@ def compile_report(
     }
 
 
-def _proved(choice: Choice) -> list[str]:
+def _proved(choice: Choice, tolerance: float) -> list[str]:
     proved = ["No table is read outside its bounds."]
     if choice.wide is not None:
         weights = ", and any weights within their bounds" if choice.lowered.buffers("banked") else ""
         proved.insert(0, f"No integer operation overflows, for any input codes{weights}.")
+    outputs = choice.lowered.calls["step"].outputs
+    bound = float(np.max(outputs.error / choice.errors.span[: len(outputs.names)])) if outputs else np.inf
+    if bound <= tolerance:  # a looser bound is true, but says less than the measurement
+        proved.append(f"Whenever the status is OK, the error is at most {percent(1.05 * bound)} of span.")
     return proved
 
 

@@ -123,6 +123,7 @@ class _Assembler:
             lowering.optional = buffer.whole.at(slice(required, None))
             held = held._replace(limits=held.limits and Interval(held.limits.low - 1, held.limits.high))
         whole = held.load(buffer.whole)
+        whole = whole._replace(code=whole.code.off_by(ports.encoding_error(edge)))
         for node, positions in zip(nodes, spans(nodes), strict=True):
             lowering.admit(node, whole.at(positions), Interval(edge.low, edge.high).at(positions))
         return buffer
@@ -135,7 +136,8 @@ class _Assembler:
         values = Interval(*np.hstack([signal.range or self.limits(node) for signal, node in entry.outputs.items()]))
         placed = zip(nodes, spans(nodes), pieces, strict=True)
         writes = [(lowering.layer(node), out.at(positions), piece.code) for node, positions, piece in placed]
-        return ports.port(list(entry.outputs), held, values), writes
+        error = np.hstack([ports.decoded_error(piece) for piece in pieces])
+        return replace(ports.port(list(entry.outputs), held, values), error=error), writes
 
     def _output(self, lowering: Lowering, signal: Signal, node: Node, dtype: str) -> Coded:
         if dtype == "float32":
@@ -148,8 +150,8 @@ class _Assembler:
             return Coded(lowering.convert(node, held), held.scale, held.offset)
         code, scale, offset = lowering.value(node, want)
         # Resolutions are positive, and no output is ever the code for "no valid sample".
-        code = apply("multiply", apply("maximum", code, -np.iinfo(dtype).max), np.where(scale < 0, -1, 1))
-        return Coded(code, np.abs(scale), offset)
+        valid = apply("multiply", apply("maximum", code, -np.iinfo(dtype).max), np.where(scale < 0, -1, 1))
+        return Coded(valid.off_by(code.error + 1), np.abs(scale), offset)
 
     def _publish(self) -> Publish:
         if self._refresh is None:

@@ -130,7 +130,7 @@ class FixedLowering(Lowering):
             if condition:
                 truth, _ = self._at(condition[0], np.ones(node.size), np.zeros(node.size), False)
                 return apply("select", truth, first, second), scale
-            return apply(node.operation.name, first, second), scale
+            return apply(node.operation.name, first, second).off_by(np.maximum(first.error, second.error)), scale
         summands, constant = self._linear(node, np.ones(node.size), wide or self.is_wide(node))
         return accumulate(summands, constant - offset, scale, flexible)
 
@@ -287,5 +287,5 @@ def _saturated(code: Expr, bits: int) -> Expr:
     if gain and 0 < gain < 2**bits and (up := int(gain).bit_length() - 1) and gain == 2**up:
         clamp = code.operands[0]
         if uniform(clamp.operands[2]) == INT32_MAX >> up:  # only there to make room for the gain: saturate in its place
-            return apply("multiply", _saturated(clamp.operands[0], bits - up), gain)
-    return apply("saturate", code, 0 if code.range.low.min() >= 0 else -(2**bits), 2**bits - 1)
+            return apply("multiply", _saturated(clamp.operands[0], bits - up), gain).off_by(code.error)
+    return apply("saturate", code, 0 if code.range.low.min() >= 0 else -(2**bits), 2**bits - 1).off_by(code.error)

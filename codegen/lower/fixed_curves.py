@@ -33,6 +33,7 @@ def tabled(
     centre = (table.first + half) * table.step
     position = argument(np.full(size, table.step / 2**fraction_bits), np.full(size, centre))
 
+    moved = position.error * table.step / 2**fraction_bits
     low, high = -half << fraction_bits, (half << fraction_bits) - 1
     if table.wraps:
         position = apply("saturate", position, -(2**31) + 2**24, 2**31 - 2**24)
@@ -44,8 +45,14 @@ def tabled(
         position = apply("clamp" if all(table.flat) else "saturate", position, low, high)
         row = apply("add", shifted(position, fraction_bits), half)
     if table.degree == 1:
-        return _line(context, table, offset, row, position, fraction_bits)
-    return _cubic(context, table, offset, row, apply("and", position, (1 << fraction_bits) - 1), fraction_bits)
+        result = _line(context, table, offset, row, position, fraction_bits)
+        rounding = 2.0**15 + 2.0**fraction_bits  # of the start and of the slope
+    else:
+        result = _cubic(context, table, offset, row, apply("and", position, (1 << fraction_bits) - 1), fraction_bits)
+        rounding = 4.0
+    steepest = curve.derivative_bounds[0]
+    error = (table.proved_error() + steepest * (moved + table.step / 2**fraction_bits)) / result.scale + rounding
+    return result._replace(code=result.code.off_by(error))
 
 
 def _offset(table: Table) -> float:

@@ -29,9 +29,15 @@ class Coded(NamedTuple):
         """Where it lies, if it is a plain read of memory."""
         return self.code.data if self.code.op == "load" else None
 
+    @property
+    def error(self) -> Array:
+        """The proved bound in real units; infinite where there is none."""
+        return np.asarray(np.where(self.scale == 0, 0, self.code.error) * np.abs(self.scale))
+
     def at(self, positions: Array | slice) -> Coded:
         assert self.ref
         code = load(self.ref.at(positions), self.code.bounds and self.code.bounds.at(positions))
+        code = code.off_by(np.broadcast_to(self.code.error, self.code.size)[positions])
         return Coded(code, self.scale[positions], self.offset[positions])
 
     def bits(self) -> Array:
@@ -43,10 +49,9 @@ class Coded(NamedTuple):
         drop = max(0, int(self.bits().max()) - bits)
         if drop == 0:
             return self
-        if keep_offset and self.code.range.high.max() + (1 << drop - 1) < 1 << bits + drop:
-            return Coded(shifted(apply("add", self.code, 1 << drop - 1), drop), self.scale * 2**drop, self.offset)
-        mean = 0 if keep_offset else (2**drop - 1) / 2
-        return Coded(shifted(self.code, drop), self.scale * 2**drop, self.offset + mean * self.scale)
+        rounds = keep_offset and self.code.range.high.max() + (1 << drop - 1) < 1 << bits + drop
+        code = shifted(apply("add", self.code, int(rounds) << drop - 1), drop).off_by(self.code.error / 2**drop + 1)
+        return Coded(code, self.scale * 2**drop, self.offset + (not keep_offset) * (2**drop - 1) / 2 * self.scale)
 
     def filled(self, bits: int, slack: int) -> Coded:
         """Scale up codes that leave more than `slack` of the bits unused."""
@@ -54,7 +59,7 @@ class Coded(NamedTuple):
         if spare.max() <= slack:
             return self
         gain = 1 << (spare if np.ptp(spare) > slack else spare.min())
-        return Coded(apply("multiply", self.code, gain), self.scale / gain, self.offset)
+        return Coded(apply("multiply", self.code, gain).off_by(self.code.error * gain), self.scale / gain, self.offset)
 
 
 class Want(NamedTuple):

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..graph import Interval
+from ..graph import Array, Interval
 from ..lowered.exact import invalid_code
 from ..lowered.scalar import apply, literal, load, rounded
 from ..lowered.statements import Buffer, Function, Port
 from ..programs import Signal
 from .floating import decoded
-from .formats import Format
+from .formats import Coded, Format
 from .writer import Writer
 
 FULL_SCALE = {"int16": 32767, "int32": 2**31 - 512}  # float32 can reach both exactly
@@ -37,6 +37,19 @@ def format_of(edge: Port) -> Format:
     """For reading any valid codes that a caller may pass."""
     top = None if edge.dtype == "float32" else np.full(len(edge.scale), np.iinfo(edge.dtype).max, np.int64)
     return Format(edge.dtype, edge.scale, edge.offset, None if top is None else Interval(-top, top))
+
+
+def encoding_error(edge: Port) -> Array:
+    """In codes: the rounding to one, the float32 arithmetic before it, and the range's ends being float32 too."""
+    ends = 2.0**-24 * Interval(edge.low, edge.high).magnitude / np.where(edge.scale == 0, np.inf, edge.scale)
+    return np.asarray(0.5 + FULL_SCALE.get(edge.dtype, np.inf) * 2.0**-21 + ends)
+
+
+def decoded_error(output: Coded) -> Array:
+    """The output's proved bound, with the float32 arithmetic of decoding it."""
+    if output.code.real:
+        return np.full(output.code.size, np.inf)
+    return np.asarray(output.error + 2.0**-22 * (output.scale * output.code.range.magnitude + np.abs(output.offset)))
 
 
 def encoder(name: str, edge: Port) -> Function:

@@ -58,7 +58,9 @@ class Scaled(Summand):
         self.noise = self.slack / 2
 
     def code(self, step: Array, start: Array) -> Expr:
-        return apply("add", apply(self.op, self.value.code, np.rint(self.gain / step * self.word)), np.rint(start))
+        term = apply(self.op, self.value.code, np.rint(self.gain / step * self.word))
+        inherited = np.where(self.gain == 0, 0, self.value.code.error) * np.abs(self.gain) / step
+        return apply("add", term, np.rint(start)).off_by(inherited + self.slack + 1)
 
 
 class Layer(Summand):
@@ -96,7 +98,7 @@ class FixedLayer(Layer):
         self.finest = np.abs(self.weights).max(axis=1) * self.word / self.largest_weight
 
     def code(self, step: Array, start: Array) -> Expr:
-        ideal = self.weights * self.word / step[:, None]
+        ideal, asked = self.weights * self.word / step[:, None], start
         if self.wide:
             weights = np.rint(ideal).astype(np.int64)
             start = start + np.count_nonzero(weights * self.x.code.range.magnitude, axis=1) / 2
@@ -108,7 +110,14 @@ class FixedLayer(Layer):
         bias = np.rint(start).astype(np.int64)
         assert self.x.ref
         product = self.context.product(self.node, self.x.ref, weights, bias)
-        return self._leaf(product, Interval(weights, weights), Interval(bias, bias))
+        x = self.x.code.range
+        rounding = (
+            np.abs((weights - ideal) @ x.middle / self.word + bias - asked)
+            + np.abs(weights - ideal) @ x.radius / self.word
+        )
+        inherited = np.abs(self.coefficient) * (np.abs(self.node.data.weights) @ np.minimum(self.x.error, 1e30)) / step
+        total = self._leaf(product, Interval(weights, weights), Interval(bias, bias))
+        return total.off_by(inherited + rounding + 2 * self.rounding if np.isfinite(self.x.error).all() else np.inf)
 
 
 class LearnedLayer(Layer):
@@ -156,7 +165,7 @@ def accumulate(summands: Sequence[Summand], constant: Array, scale: Array, flexi
     """The sum in steps of `scale`, rounded to nearest and not yet saturated; a flexible scale may grow."""
     if not summands:
         scale = np.maximum(scale, np.abs(constant) / CAPACITY) if flexible else scale
-        return literal(np.clip(np.rint(constant / scale), -INT32_MAX, INT32_MAX), len(scale)), scale
+        return literal(np.clip(np.rint(constant / scale), -INT32_MAX, INT32_MAX), len(scale)).off_by(0.5), scale
     if exact := _whole_multiples(summands, constant, scale):
         return exact, scale
     constant = constant + sum(summand.constant for summand in summands)
@@ -170,8 +179,12 @@ def accumulate(summands: Sequence[Summand], constant: Array, scale: Array, flexi
             first, *rest = sorted(summands, key=lambda summand: not isinstance(summand, Layer))
             total = _term(first, step, start) if rest else first.code(step, start)
             for summand in rest:
-                total = apply("add", _term(summand, step, 0 * start), total)
-            return shifted(total, shift), final
+                term = _term(summand, step, 0 * start)
+                total = apply("add", term, total).off_by(term.error + total.error)
+            error = np.where(
+                np.isclose(step * 2.0**shift, final, rtol=1e-14, atol=0), total.error / 2.0**shift + 0.5, np.inf
+            )
+            return shifted(total, shift).off_by(error), final
         except OverflowError:
             finest = np.maximum(finest, step) * 1.05
     raise OverflowError("no accumulator step holds this sum")
@@ -181,7 +194,8 @@ def _term(summand: Summand, step: Array, start: Array) -> Expr:
     """A layer that is a small part of a sum keeps its weights' bits by summing in finer steps of its own."""
     spare = int(np.log2(step / finest_step([summand], start * step)).min() - 0.1) if isinstance(summand, Layer) else 0
     finer = int(np.clip(spare, 0, 12))
-    return shifted(summand.code(step / 2**finer, start * 2**finer + (2**finer - 1) / 2), finer)
+    code = summand.code(step / 2**finer, start * 2**finer + (2**finer - 1) / 2)
+    return shifted(code, finer).off_by(code.error / 2**finer + 0.5)
 
 
 def _choose_shift(finest: Array, scale: Array, flexible: bool, noise: float) -> tuple[Array, Array]:
@@ -225,7 +239,8 @@ def _whole_multiples(summands: Sequence[Summand], constant: Array, scale: Array)
         > CAPACITY
     ):
         return None
-    total = literal(start, len(scale))
+    total = literal(start, len(scale)).off_by(0.5 + 2.0**-8)
     for term, ratio in zip(terms, ratios, strict=True):
-        total = apply("add", apply("multiply", term.given.code, np.rint(ratio)), total)
+        error = total.error + np.abs(term.coefficient) / scale * np.where(term.coefficient == 0, 0, term.given.error)
+        total = apply("add", apply("multiply", term.given.code, np.rint(ratio)), total).off_by(error)
     return total

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,6 +47,17 @@ class Table:
         """For each segment, by rising power of the share of the segment less `origin`."""
         chebyshev = (1 - np.cos(np.pi * (np.arange(self.degree + 1) + 0.5) / (self.degree + 1))) / 2
         return np.linalg.solve(np.vander(chebyshev - origin, increasing=True), self._values(chebyshev).T).T
+
+    def proved_error(self) -> float:
+        """The remainder of interpolation at Chebyshev nodes, and how far the curve still goes beyond a flat end."""
+        order = self.degree + 1
+        remainder = (
+            2 * self.curve.derivative_bounds[self.degree // 2 + 1] * (self.step / 4) ** order / math.factorial(order)
+        )
+        if np.isinf(remainder):
+            return remainder
+        beyond = np.abs(self.curve.function(np.array(self.span)) - self.curve.function(np.array([-np.inf, np.inf])))
+        return float(remainder + np.max(beyond * self.flat))
 
     def error(self, relative: bool) -> float:
         shares = np.linspace(0, 1, 9)

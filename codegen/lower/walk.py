@@ -100,7 +100,8 @@ class Lowering(ABC):
         for piece, code, span in zip(node.operands, codes, op.spans(node.operands), strict=True):
             self.writer.store(self.layer(piece), ref.at(span), code)
         bounds = codes[0].bounds and Interval(*np.hstack([code.range for code in codes]))
-        return Coded(load(ref, bounds), np.hstack([p.scale for p in pieces]), np.hstack([p.offset for p in pieces]))
+        code = load(ref, bounds).off_by(np.hstack([np.broadcast_to(code.error, code.size) for code in codes]))
+        return Coded(code, np.hstack([p.scale for p in pieces]), np.hstack([p.offset for p in pieces]))
 
     def _run(self, nodes: Sequence[Node]) -> None:
         for node in nodes:

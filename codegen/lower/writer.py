@@ -51,7 +51,7 @@ class Writer:
         """Store the value in a temporary, and give the read of it."""
         ref = self.scratch("float32" if value.real else dtype, value.size)
         self.store(label, ref, value)
-        return load(ref, value.bounds)
+        return load(ref, value.bounds).off_by(value.error)
 
     def commit(self, writes: Sequence[tuple[str, Ref, Expr]]) -> None:
         """Make the writes as if all at once: one that a later value still has to read goes through a temporary."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntFlag
 from typing import Any, Literal
 
@@ -74,6 +74,11 @@ class Expr:
     real: bool
     data: Any = None
     bounds: Interval | None = field(default=None, metadata={"stored": False})
+    # A proved bound on its distance from the real value that it stands for, while nothing saturates.
+    error: Array | float = field(default=np.inf, metadata={"stored": False})
+
+    def off_by(self, error: Array | float) -> Expr:
+        return replace(self, error=np.broadcast_to(error, self.size))
 
     @property
     def range(self) -> Interval:
@@ -264,6 +269,7 @@ class Port:
     offset: Array
     low: Array
     high: Array
+    error: Array | float = field(default=np.inf, metadata={"stored": False})  # as for an Expr, in physical units
 
 
 @dataclass(frozen=True, eq=False)

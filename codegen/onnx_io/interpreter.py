@@ -37,7 +37,7 @@ def supported_operations() -> list[str]:
 
 def operations_table() -> str:
     """The table of docs/operations.md."""
-    kinds = {"Computing": CONVERTERS, "Moving elements": MOVES, "Structure": STRUCTURAL}
+    kinds = {"Computing": [*CONVERTERS], "Moving elements": [*MOVES], "Structure": STRUCTURAL}
     rows = [f"| {kind} | {', '.join(sorted(names))} |" for kind, names in kinds.items()]
     return "\n".join(["| kind | operations |", "|---|---|", *rows])
 

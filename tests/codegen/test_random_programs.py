@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from random_programs import random_program
-from support import STRICT, UBSAN, analysed, lowered_to, on_host
+from support import STRICT, UBSAN, UNIT, analysed, lowered_to, mlp, on_host
 
 from trimtab.codegen import read_onnx, to_onnx
 from trimtab.codegen.emit import emit
@@ -35,7 +35,8 @@ def test_each_precision_stays_near_float64_without_saturating(seed):
     analysis = analysed(random_program(1000 + seed))
     trial = Trial(analysis, 30, None)
     for precision, allowed in ("int16", 1e-2), ("int32", 5e-5), ("float32", 5e-5):
-        errors = trial.measure(lowered_to(analysis, precision))
+        errors = trial.measure(lowered := lowered_to(analysis, precision))
+        assert np.all(errors.shares <= lowered.calls["step"].outputs.error / trial.span)
         assert errors.share < allowed, precision
         assert errors.saturated == 0, precision
 
@@ -48,3 +49,18 @@ def test_an_export_agrees_with_onnxruntime_and_reads_back(seed):
     original, copy = Reference(program), Reference(read_onnx(model))
     for points in uniform_with_corners(program.step.box, 60, np.random.default_rng(0)).reshape(3, 20, -1):
         assert np.median(np.abs(copy.call("step", points) - original.call("step", points)).max(axis=1)) < 1e-3
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_proved_error_bound_is_never_exceeded(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, 12, rng.integers(2, 5))
+    analysis = analysed(
+        read_onnx(mlp(sizes.tolist(), ["Relu", "Tanh", "Sigmoid"][seed % 3], seed, gain=3), ranges=UNIT)
+    )
+    trial = Trial(analysis, 1, None)
+    for precision, useful in ("int16", 0.1), ("int32", 2e-4):
+        lowered = lowered_to(analysis, precision, list(TARGETS)[seed % len(TARGETS)])
+        bound = lowered.calls["step"].outputs.error / trial.span
+        assert np.all(trial.measure(lowered).shares <= bound)
+        assert np.all(bound < useful)

@@ -29,6 +29,7 @@ def test_a_fixed_precision_that_misses_names_the_worst_layer_and_auto_widens_it(
     build = compile_model(model, ranges=UNIT, tolerance="0.001%")
     assert "int32" in build.report["precision"]
     assert error_against_onnxruntime(build, model) < 1e-5
+    assert "the error is at most" in compile_model(model, ranges=UNIT, precision="int32").report["proved"][-1]
 
 
 def test_auto_widens_only_the_layers_that_need_it():
