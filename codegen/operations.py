@@ -61,10 +61,15 @@ def _scatter_add(values: Node, positions: Array, size: int) -> Node:
     """The transpose of `take`: each position sums the values that were taken from it."""
     order = np.argsort(positions, kind="stable")
     counts = np.bincount(positions, minlength=size)
-    rank = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
-    table = np.full((size, counts.max()), values.size)
-    table[positions[order], rank] = order
-    return row_sum(take(concat([values, constant(0)]), table), table.shape[1])
+    firsts, places = np.cumsum(counts) - counts, np.zeros(size, np.int64)
+    sums: list[Node] = []
+    # Positions that were taken equally often are summed together, so one popular position costs the others nothing.
+    for count in np.unique(counts).tolist():
+        alike = np.flatnonzero(counts == count)
+        places[alike] = sum(piece.size for piece in sums) + np.arange(len(alike))
+        taken = order[firsts[alike, None] + np.arange(count)]
+        sums.append(row_sum(take(values, taken), count) if count else constant(0, len(alike)))
+    return take(concat(sums), places)
 
 
 TAKE = Operation(

@@ -31,7 +31,8 @@ def plan_layers(shapes: Sequence[Shape], target: Target, table_bytes: int, favou
     weight_bytes = sum(2 * shape.outputs * shape.inputs for shape in shapes)
     price = fastest * (2 / (weight_bytes + 1000) if favour_size else 2e-6)
     budget = CODE_BUDGET + sum(shape.outputs for shape in shapes) - SOFT_FLOAT_BYTES * (not target.has_fpu)
-    budget = max(budget - table_bytes, CODE_BUDGET // 2 * any(shape.dtype != "int16" for shape in shapes))
+    wider = sum(4 * shape.outputs * shape.inputs for shape in shapes if shape.dtype != "int16")
+    budget = max(budget - table_bytes, CODE_BUDGET // 2 * bool(wider)) + wider // 50
     for _ in range(80):
         chosen = [int(np.argmin(costs @ [1, price])) for _, costs in options]
         # Layers of one shape share a kernel that is a function of its own.

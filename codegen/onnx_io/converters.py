@@ -15,7 +15,7 @@ from .. import functions as fn
 from ..builder import Value
 from ..errors import InputError
 from ..programs import LARGEST_MAGNITUDE
-from .convolution import convolve
+from .convolution import convolve, pool
 from .node import OnnxNode
 from .recurrent import recurrent
 
@@ -134,6 +134,19 @@ def _batch_normalization(node: OnnxNode) -> Value:
     return (x - mean) * gain + shift
 
 
+def _instance_normalization(node: OnnxNode) -> Value:
+    x = node.value(0)
+    scale, shift = (_by_channel(node.value(k), x) for k in (1, 2))
+    return fn.standardize(x, range(2, x.ndim), _epsilon(node)) * scale + shift
+
+
+def _cumulative_sum(node: OnnxNode) -> Value:
+    x, axis = node.value(0), int(np.ravel(node.constant(1))[0])
+    earlier = np.tri(x.shape[axis], k=-node.get("exclusive", 0))
+    sums = x.rearranged(lambda a: a.swapaxes(axis, -1)) @ tt.lift(earlier if node.get("reverse") else earlier.T)
+    return sums.rearranged(lambda a: a.swapaxes(axis, -1))
+
+
 def _trailing_axes(node: OnnxNode) -> list[int]:
     return list(range(node.value(0).ndim))[node.get("axis", -1) :]
 
@@ -176,12 +189,15 @@ CONVERTERS: dict[str, Converter] = {
     "ArgMin": _arg_extreme(-1.0),
     "Asin": _unary(fn.arcsin),
     "Atan": _unary(fn.arctan),
+    "Atanh": _unary(lambda x: fn.log((1.0 + x) / (1.0 - x)) / 2),
+    "AveragePool": pool,
     "BatchNormalization": _batch_normalization,
     "Celu": _unary(lambda x, alpha: fn.elu(x / alpha) * alpha, alpha=1.0),
     "Clip": _clip,
     "Conv": convolve,
     "Cos": _unary(fn.cos),
     "Cosh": _unary(lambda x: (fn.exp(x) + fn.exp(-x)) / 2),
+    "CumSum": _cumulative_sum,
     "Div": _binary(operator.truediv),
     "Dropout": _dropout,
     "Elu": _unary(fn.elu, alpha=1.0),
@@ -197,6 +213,8 @@ CONVERTERS: dict[str, Converter] = {
     "GreaterOrEqual": _binary(operator.ge),
     "HardSigmoid": _unary(_hard_sigmoid, alpha=0.2, beta=0.5),
     "HardSwish": _unary(lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5)),
+    "InstanceNormalization": _instance_normalization,
+    "IsNaN": _unary(lambda x: x * 0.0),  # a model that could make one is refused
     "LSTM": recurrent,
     "LayerNormalization": _layer_normalization,
     "LeakyRelu": _unary(fn.leaky_relu, alpha=0.01),
@@ -207,6 +225,7 @@ CONVERTERS: dict[str, Converter] = {
     "LogSoftmax": _normalised_exponential(fn.log_softmax),
     "MatMul": _binary(tt.matmul),
     "Max": _variadic(tt.maximum),
+    "MaxPool": pool,
     "Mean": lambda node: _variadic(operator.add)(node) / len(node.inputs),
     "Min": _variadic(tt.minimum),
     "Mish": _unary(lambda x: x * fn.tanh(fn.softplus(x))),

@@ -1,49 +1,73 @@
-"""Convolution, as one dense layer in a loop over the positions."""
+"""Sliding windows: convolution, as one dense layer in a loop over the positions, and pooling."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from .. import builder as tt
+from .. import functions as fn
 from ..builder import Value
+from ..errors import InputError
+from ..graph import Array
+from ..operations import check_size
 from .node import OnnxNode
 
 
 def convolve(node: OnnxNode) -> Value:
     x, kernel, groups = node.value(0), node.constant(1), node.get("group", 1)
-    rank = x.ndim - 2
-    strides, dilations = (np.array(node.get(name, [1] * rank)) for name in ("strides", "dilations"))
-    reach = (np.array(kernel.shape[2:]) - 1) * dilations + 1
-    padding = _padding(node, np.array(x.shape[2:]), reach, strides)
-
+    order, windows = _windows(node, kernel.shape[2:])
+    flat = tt.concatenate([x.reshape(-1), [0.0]])[order]
     # With the channels last, the inputs of one position lie together.
-    def arrange(arrays: list[np.ndarray]) -> np.ndarray:
-        return np.pad(np.moveaxis(arrays[0], 1, -1), [(0, 0), *padding, (0, 0)], constant_values=arrays[1])
-
-    padded = tt.combined(arrange, [x, 0.0])
-    numbers = np.arange(padded.size).reshape(padded.shape)
-    views = np.lib.stride_tricks.sliding_window_view(numbers, tuple(reach), axis=tuple(range(1, rank + 1)))
-    views = views[
-        (slice(None), *(slice(None, None, s) for s in strides), slice(None), *(slice(None, None, d) for d in dilations))
-    ]
-    patches = np.moveaxis(views, rank + 1, -1).reshape(-1, np.prod(views.shape[rank + 1 :]))
+    patches = np.moveaxis(windows, -2, -1).reshape(-1, math.prod(windows.shape[-2:]))
 
     filters = np.zeros((len(kernel), *kernel.shape[2:], x.shape[1]))
     for rows, channels in zip(*(np.split(np.arange(n), groups) for n in (len(kernel), x.shape[1])), strict=True):
         filters[rows[0] : rows[-1] + 1, ..., channels[0] : channels[-1] + 1] = np.moveaxis(kernel[rows], 1, -1)
 
     def layer(patch: Value) -> Value:
-        return patch @ filters.reshape(len(kernel), -1).T + node.value(2, 0.0)
+        return patch @ tt.lift(filters.reshape(len(kernel), -1).T) + node.value(2, 0.0)
 
-    flat, steps = padded.reshape(-1), np.unique(np.diff(patches[:, 0]))
+    steps = np.unique(np.diff(patches[:, 0]))
     if len(patches) > tt.MOST_UNROLLED_ROWS and len(steps) == 1:
         (rows,) = tt.loop(len(patches), lambda turn, _: ([], [layer(turn.rows(flat, patches[0], int(steps[0])))]))[1]
     else:
         rows = tt.map_rows(layer, flat[patches])
-    return rows.reshape(*views.shape[: rank + 1], -1).rearranged(lambda a: np.moveaxis(a, -1, 1))
+    return _channels_first(rows.reshape(*windows.shape[:-2], -1))
 
 
-def _padding(node: OnnxNode, sizes: np.ndarray, reach: np.ndarray, strides: np.ndarray) -> list[tuple[int, int]]:
+def pool(node: OnnxNode) -> Value:
+    if node.get("ceil_mode") or any(node.proto.output[1:]):
+        raise InputError("ceil_mode and the output of indices are not supported. Export it without them.")
+    order, windows = _windows(node, node.get("kernel_shape"))
+    taken, elements = order[windows], tt.concatenate([node.value(0).reshape(-1), [0.0]])
+    if node.proto.op_type == "MaxPool":  # padding repeats an element that is in the window anyway
+        return _channels_first(fn.max(elements[np.where(taken < 0, taken.max(-1, keepdims=True), taken)], -1))
+    counts = taken.shape[-1] if node.get("count_include_pad") else (taken >= 0).sum(-1)
+    return _channels_first(tt.sum(elements[taken], -1) / tt.lift(counts))
+
+
+def _channels_first(x: Value) -> Value:
+    return x.rearranged(lambda a: np.moveaxis(a, -1, 1))
+
+
+def _windows(node: OnnxNode, kernel: Sequence[int]) -> tuple[Array, Array]:
+    """The input's elements padded with -1 and channels last; and places in that, as [batch, ..., channel, tap]."""
+    x, rank = node.value(0), len(kernel)
+    strides, dilations = (np.array(node.get(name, [1] * rank)) for name in ("strides", "dilations"))
+    reach = (np.array(kernel) - 1) * dilations + 1
+    padding = [(0, 0), *_padding(node, np.array(x.shape[2:]), reach, strides), (0, 0)]
+    order = np.pad(np.moveaxis(np.arange(x.size).reshape(x.shape), 1, -1), padding, constant_values=-1)
+    places = np.arange(order.size).reshape(order.shape)
+    views = np.lib.stride_tricks.sliding_window_view(places, tuple(reach), axis=tuple(range(1, rank + 1)))
+    views = views[tuple(slice(None, None, step) for step in (1, *strides, 1, *dilations))]
+    check_size(views.size)
+    return order.ravel(), views.reshape(*views.shape[: rank + 2], -1)
+
+
+def _padding(node: OnnxNode, sizes: Array, reach: Array, strides: Array) -> list[tuple[int, int]]:
     mode = node.get("auto_pad", "NOTSET")
     if mode.startswith("SAME"):
         total = np.maximum((-(-sizes // strides) - 1) * strides + reach - sizes, 0)

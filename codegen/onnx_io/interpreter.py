@@ -28,7 +28,7 @@ STRUCTURAL = ["Cast", "CastLike", "Constant", "Identity", "If", "Shape", "Size"]
 RANDOM = ("Random", "Multinomial", "Bernoulli")
 _DOMAINS = {"": "", "ai.onnx": "", "ai.onnx.ml": "ai.onnx.ml"}
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
-_INTEGER_RESULTS = ("Arg", "Greater", "Less", "Equal", "Not", "And", "Or", "Xor")
+_INTEGER_RESULTS = ("Arg", "Greater", "Less", "Equal", "IsNaN", "Not", "And", "Or", "Xor")
 
 
 def supported_operations() -> list[str]:

@@ -26,7 +26,7 @@ def cases():
 
 
 def in_scope(case):
-    """One supported operation on finite, non-empty float32 or boolean data, not in training mode."""
+    """One supported operation on finite, non-empty float32 or boolean values, not in training mode."""
     graph, (inputs, outputs) = case.model.graph, case.data_sets[0]
     if len(graph.node) != 1 or graph.node[0].op_type not in supported_operations() or "training" in case.name:
         return False
@@ -36,9 +36,11 @@ def in_scope(case):
     )
     if not plain or not inputs or inputs[0].dtype.kind not in "fb" or graph.node[0].op_type == "If":
         return False
-    scatters_with_reduction = any(attribute.name == "reduction" for attribute in graph.node[0].attribute)
+    refused = any(item.name == "reduction" or (item.name == "ceil_mode" and item.i) for item in graph.node[0].attribute)
+    refused |= graph.node[0].op_type.endswith("Pool") and inputs[0].size > 2000  # whole images, which take long
+    refused |= graph.node[0].op_type == "MaxPool" and len(outputs) > 1
     sizes = [array.size for array in arrays if array.dtype.kind in "fb"] + [array.size for array in outputs]
-    return all(np.isfinite(a).all() for a in arrays) and all(sizes) and not scatters_with_reduction
+    return all(np.isfinite(a).all() for a in arrays) and all(sizes) and not refused
 
 
 def with_fixed_settings(case):
@@ -85,6 +87,8 @@ def test_node_cases(monkeypatch):
         "Cast",
         "CastLike",
         "Constant",
+        "CumSum",
+        "IsNaN",
         "Equal",
         "If",
         "LinearRegressor",
@@ -92,7 +96,7 @@ def test_node_cases(monkeypatch):
         "Scaler",
         "Trilu",
     }
-    assert len(cases()) > 400
+    assert len(cases()) > 400, len(cases())
 
 
 def test_the_docs_list_the_supported_operations():
