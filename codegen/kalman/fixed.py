@@ -119,6 +119,12 @@ class Kernels:
             correction >>= halvings(int(coarse @ coarse), round(settings.longest_step**2 * 4**STEP_BITS))
         if settings.drift:
             self._drift(settings, factors)
+        # Even with no drift, rounding could add up over billions of calls.
+        turn = int(factors[settings.places["row"]])
+        factors[settings.places["row"]] = (turn + 1) % max(settings.blocks)
+        for size, _, entry in settings.starts:
+            if turn < size:
+                self._limit_row(factors[entry:], size, turn, 30)
         return correction, refused
 
     def _measure(
@@ -162,9 +168,8 @@ class Kernels:
 
     def _drift(self, settings: Measurement, factors: Array) -> None:
         places = settings.places
-        pending, phase, row = factors[places["pending"] :], int(factors[places["phase"]]), int(factors[places["row"]])
+        pending, phase = factors[places["pending"] :], int(factors[places["phase"]])
         factors[places["phase"]] = (phase + 1) % settings.phases
-        factors[places["row"]] = (row + 1) % max(settings.blocks)
         if phase == 0:
             signs, factors[places["seed"]] = random_signs(int(factors[places["seed"]]), settings.size)
             pending[: settings.size] = signs * drift_step(settings)
@@ -173,8 +178,6 @@ class Kernels:
             for j in reversed(range(start, end)):
                 column = factors[entry + triangle(j) :]
                 column[j] = self._rotate(int(column[j]), int(pending[first + j]), column[:j], pending[first:][:j])
-            if row < size:
-                self._limit_row(factors[entry:], size, row, 30)
 
     def predict(self, settings: Transition, factors: Array, jacobian: Array) -> None:
         """Gram-Schmidt on the rows of [F S, noise]."""

@@ -90,7 +90,7 @@ class Measurement:
         """Where each part of the factors starts."""
         drifts = self.drift > 0
         sizes = {"triangles": sum(map(triangle, self.blocks)), "pending": self.size * drifts}
-        sizes |= {"weights": len(self.blocks) * drifts, "seed": drifts, "phase": drifts, "row": drifts}
+        sizes |= {"weights": len(self.blocks) * drifts, "seed": drifts, "phase": drifts, "row": 1}
         sizes |= {"refusals": self.rows * (self.gate > 0), "end": 0}
         return dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
 

@@ -14,7 +14,7 @@ from trimtab.runtime import host_compiler
 from trimtab.runtime.runners import ReferenceRunner
 
 DT, DRIFT, NOISE = 0.05, np.array([1e-3, 1e-2, 1e-4]), np.array([0.02, 0.05])
-BUILDS = [("cortex-m4f", "float32"), ("cortex-m4f", "auto"), ("cortex-m0plus", "auto"), ("rv32imac", "auto")]
+BUILDS = [("cortex-m4f", "float32"), ("cortex-m7", "auto"), ("cortex-m0plus", "auto")]
 
 
 def swing(x, damping, torque, sin=np.sin):

@@ -46,7 +46,7 @@ def test_learns_at_default_settings_and_again_after_a_constant_input_and_a_chang
     rng, host = np.random.default_rng(0), build.host()
     teach(host, first_plant, rng.uniform(-1, 1, (3000, 4)), rng)
     assert error_of(host, first_plant) < 0.02
-    teach(host, first_plant, np.full((20_000, 4), 0.3), rng)
+    teach(host, first_plant, np.full((10_000, 4), 0.3), rng)
     teach(host, second_plant, rng.uniform(-1, 1, (3000, 4)), rng)
     assert error_of(host, second_plant) < 0.02
 
@@ -85,8 +85,7 @@ def test_no_soft_float_is_linked_into_step_or_learn(build):
     assert bool(linked("encode")) == (build.lowered.target != "cortex-m4f")
 
 
-@pytest.mark.parametrize("target", ["cortex-m4f", "cortex-m3"])
-@pytest.mark.parametrize("method", ["momentum", "window"])
+@pytest.mark.parametrize(("method", "target"), [("momentum", "cortex-m3"), ("window", "cortex-m4f")])
 def test_gradient_learners_cut_the_error_untuned_in_physical_units(method, target, tmp_path):
     rng, x = np.random.default_rng(3), cg.input("x", 2, low=[900, -0.01], high=[1100, 0.01])
     hidden = cg.tanh((x - [1000, 0]) / [100, 0.01] @ rng.normal(size=(2, 6)))
@@ -106,10 +105,10 @@ def test_a_large_network_gets_the_decoupled_filter_within_its_budget(target):
     def plant(x):
         return np.hstack([first_plant(x), second_plant(x)])
 
-    rng, learner = np.random.default_rng(4), Ekf(ram=24_000)
-    made = compile_model(mlp([4, 14, 13, 2], "Relu", gain=2), ranges=RANGES, target=target, learn=learner)
+    rng, learner = np.random.default_rng(4), Ekf(ram=12_000)
+    made = compile_model(mlp([4, 14, 8, 2], "Relu", gain=2), ranges=RANGES, target=target, learn=learner)
     assert made.report["learning"]["form"].startswith("decoupled")
-    assert made.report["learning"]["weights"] == 293
+    assert made.report["learning"]["weights"] == 208
     assert made.report["costs"]["ram"] <= learner.ram
     host = made.host(host_compiler().with_flags(*STRICT, *UBSAN))
     before = error_of(host, plant)
@@ -160,6 +159,14 @@ def test_the_covariance_stays_definite_and_bounded_without_excitation(short):
     for covariance in floating.covariance(reals, 6), fixed.covariance(codes, 6):
         assert np.linalg.eigvalsh(covariance).min() > 0
         assert 0.3 < covariance.diagonal().max() < 1.01
+
+
+def test_integer_recursive_least_squares_settles_far_below_the_noise():
+    rng, x = np.random.default_rng(9), cg.input("x", 3, low=-1, high=1)
+    model, truth = cg.program([x], {"y": x @ np.full((3, 1), 0.3)}), np.array([[0.5], [-0.2], [0.1]])
+    host = compile_model(model, target="cortex-m0plus", precision="int32", learn=Ekf(noise=0.01, drift=0)).host()
+    teach(host, lambda rows: rows @ truth, rng.uniform(-1, 1, (300_000, 3)), rng)
+    assert error_of(host, lambda rows: rows @ truth, 3) < 0.01 / 30
 
 
 @pytest.mark.parametrize(

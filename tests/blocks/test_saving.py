@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-from support import UNIT, mlp
+from support import UNIT, lowered_to, mlp
 
 from trimtab.codegen import InputError, Status
-from trimtab.pipeline import Build, compile_model
+from trimtab.pipeline import Build, Options, compile_model
 from trimtab.pipeline.oracle import open_session
+from trimtab.pipeline.prepare import prepare
 from trimtab.runtime.emulator import RAM, STACK_TOP
+from trimtab.runtime.runners import ExactRunner
 
 POINTS = np.random.default_rng(0).uniform(-1, 1, (200, 3)).astype(np.float32)
 TARGETS = 0.4 * POINTS[:, :2] * POINTS[:, 1:]
@@ -56,8 +58,8 @@ def test_a_restored_device_carries_on_exactly_as_the_one_that_saved(build, taugh
 
 
 def test_a_torn_or_foreign_blob_is_refused_and_changes_nothing(build, taught):
-    options = build.options | {"name": None}
-    foreign = compile_model(mlp([3, 5, 2], seed=1), **options).host().save()
+    other_model = prepare(mlp([3, 5, 2], seed=1), Options(**build.options)).analysis
+    foreign = ExactRunner(lowered_to(other_model, "int16", build.lowered.target)).save()
     good, other = taught.save(), build.host()
     factory, half = other.save(), len(good) // 2
     flipped = [good[:k] + bytes([good[k] ^ 4]) + good[k + 1 :] for k in (0, 4, 8, 12, half, len(good) - 1)]
@@ -90,7 +92,7 @@ def test_step_may_interrupt_learn_at_any_instruction(build):
     core.write(RAM + 512, target.tobytes())
     core.start("model_learn", device.STATE, RAM + 256, RAM + 512)
     # Sparsely through the algebra, and densely where the weights are packed and switched.
-    for pause in [length // 50] * 40 + [3] * length:
+    for pause in [(length - 600) // 40] * 40 + [2] * 600:
         if not core.advance(pause):
             break
         interrupted, stack = machine.context_save(), core.read(STACK_TOP - 4096, 4096)

@@ -1,0 +1,19 @@
+"""Each demo with its tuning cut to one candidate."""
+
+from trimtab.examples import f16_estimator, learners, run_demo
+
+
+def test_the_learners_demo(tmp_path, monkeypatch):
+    monkeypatch.setattr(learners, "CANDIDATES", {method: tried[1:2] for method, tried in learners.CANDIDATES.items()})
+    metrics = run_demo("learners", tmp_path, seed=3)["metrics"]
+    assert metrics["rmse_ekf"] < min(0.02, metrics["rmse_window"], metrics["rmse_momentum"])
+    assert metrics["forgetting_ekf"] > metrics["rmse_ekf"]
+    assert metrics["cycles_momentum"] < metrics["cycles_ekf"]
+
+
+def test_the_estimator_demo_in_integers(tmp_path, monkeypatch):
+    monkeypatch.setattr(f16_estimator, "DRIFTS", [0.004])
+    metrics = run_demo("f16-estimator", tmp_path, seed=3, target="rv32imac")["metrics"]
+    assert metrics["mismatches"] == 0
+    assert metrics["rmse_alpha"] < f16_estimator.VANE_NOISE / 3
+    assert metrics["bias_error"] < 0.1
