@@ -71,8 +71,10 @@ def test_the_c_is_strict_and_has_no_undefined_behaviour_when_driven_to_every_bou
     assert np.all(np.abs(host.step(x)) <= 2.001)
 
 
-def test_the_assembly_builds_with_clang_too(build):
-    assert first_difference(build.emulated(cross_compiler(build.lowered.target, gnu=False)), build.golden) is None
+@pytest.mark.parametrize(("gnu", "level"), [(False, "-O2"), (True, "-Os")])
+def test_the_assembly_builds_cleanly_with_clang_and_for_size(build, gnu, level):
+    compiler = cross_compiler(build.lowered.target, gnu).with_flags(level, *STRICT)
+    assert first_difference(build.emulated(compiler), build.golden) is None
 
 
 @needs("arm-none-eabi-gcc", "riscv64-unknown-elf-gcc")
