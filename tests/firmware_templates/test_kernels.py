@@ -40,15 +40,21 @@ def network():
 def test_gcc_and_clang_agree_with_the_reference_at_every_level_without_a_warning(network, target, gnu, precision):
     lowered = lowered_to(network, precision, target)
     script = exercise(lowered, 0)
-    for flags in ["-O0"], ["-Os"], ["-O2"], ["-O3", "-fno-omit-frame-pointer"]:
+    for flags in ["-O0"], ["-Os"], ["-O2"], ["-Ofast" if gnu else "-O3", "-fno-omit-frame-pointer"]:
         compiler = cross_compiler(target, gnu).with_flags(*flags, *STRICT)
         assert first_difference(on_core(lowered, compiler), script) is None, flags
 
 
-@pytest.mark.parametrize("compiler", [pytest.param(name, marks=needs(name)) for name in ("gcc", "clang")])
-def test_flags_that_allow_fusing_change_no_float(network, compiler):
+@pytest.mark.parametrize(
+    ("compiler", "flags"),
+    [
+        pytest.param("gcc", ("-O3", "-march=native", "-ffinite-math-only", "-freciprocal-math"), marks=needs("gcc")),
+        pytest.param("clang", ("-O3", "-march=native"), marks=needs("clang")),
+    ],
+)
+def test_flags_that_allow_fusing_change_no_float(network, compiler, flags):
     lowered = lowered_to(network, "float32", "generic")
-    runner = on_host(lowered, compiler=Compiler((compiler,), ("-O3", "-march=native", "-std=gnu11")))
+    runner = on_host(lowered, compiler=Compiler((compiler,), flags))
     assert first_difference(runner, exercise(lowered, 0)) is None
 
 
