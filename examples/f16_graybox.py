@@ -31,7 +31,8 @@ class ShortPeriod(Equations):
         super().__init__()
         rate = f16.ELEVATOR_RATE_LIMIT
         self.states = {"alpha": (-15, 40), "q": (-60, 60), "elevator": (-25, 25), "elevator_rate": (-rate, rate)}
-        usual = [(-5, 25), (-40, 40), (-20, 10)]
+        # Ranges wider than the flights start the networks nearly linear in pitch rate and elevator, as aircraft are.
+        usual = [(0, 20), (-200, 200), (-50, 50)]
         self.lift = Unknown(usual, units=10, size=0.3)
         self.moment = Unknown(usual, units=20, size=0.03)
         force = aircraft.dynamic_pressure * f16.WING_AREA

@@ -190,7 +190,10 @@ def _find_header(path: Path, sample: list[Row], separator: str) -> tuple[list[st
     headings, start = above[names_at], names_at + 1
     if holds_units(start):
         pairs = zip_longest(headings, above[start], fillvalue="")
-        headings, start = [f"{name} [{unit.strip('()[]')}]" if unit else name for name, unit in pairs], start + 1
+        headings = [
+            f"{name} [{unit.strip('()[]')}]" if unit and name[-1:] not in ")]" else name for name, unit in pairs
+        ]
+        start += 1
     if separator == " " and len(headings) != width:
         raise InputError(
             f"Row {sample[names_at][0]} of '{path}' has {len(headings)} words above {width} columns. "

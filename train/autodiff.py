@@ -15,6 +15,7 @@ from .model import Cell, Model, Step, assemble, kalman_gain, linearise
 from .validation import Fold, Stage, relax
 
 _LEAD_IN_DECAY = 1e-2
+_LEAD_IN_ITERATIONS = (8, 35)  # short segments are cheap, and settle the shape before long ones are tried
 
 
 class TorchDynamics:
@@ -80,8 +81,8 @@ def from_cell(cell: Cell, spreads: dict[str, float], state_limits: Array, data: 
 def train_cell(model: Model, fold: Fold, decays: Sequence[float]) -> Iterator[Stage]:
     """The path of an untrained cell. Its observer is designed afresh while the dynamics are still taking shape."""
     # Each step in time costs far more in PyTorch, so the long horizon of a slow plant is left out.
-    for _ in range(2):
-        model = train(_with_new_observer(model, fold.training.data), fold.lead_in[0], _LEAD_IN_DECAY, 8)
+    for iterations in _LEAD_IN_ITERATIONS:
+        model = train(_with_new_observer(model, fold.training.data), fold.lead_in[0], _LEAD_IN_DECAY, iterations)
     yield from relax(model, fold.lead_in[-1] if len(fold.lead_in) > 1 else fold.training, decays)
 
 

@@ -13,14 +13,14 @@ from .segments import NOTHING, Segments, for_scoring, for_training
 from .validation import USUAL_HORIZON, Fold, Trial, best_stage, free_run_errors, score
 
 _ALONE = 1.25  # nothing outvotes a single network where it strays
-_LUCK = 25.0
-_PER_MEMBER = 0.003
+_LUCK = 25.0  # over the square root of rows times members
+_PER_MEMBER = 0.003  # the gain that pays for another member
 _WORST_MEMBER = 2.0  # times the best trial's error
 _WORTHWHILE = 0.95  # times the linear model's error
-_STRAYED = 1.3
+_STRAYED = 1.3  # times the error of the best fold's model
 _MOST_POLISH_ROWS = 20_000
 _MOST_CELL_ROWS = 10_000
-_CELL_ITERATIONS = 20
+_CELL_ITERATIONS = 40
 
 
 def combine(predictions: Sequence[Array]) -> Array:

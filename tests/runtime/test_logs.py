@@ -40,6 +40,7 @@ def read(tmp_path):
         "Oven run 3,,\nRate,2\n\n" + CLEAN + ",,\n,,\n\n",
         "sep=,\n" + CLEAN.replace("\n0.5", "\n\n# paused\n0.5"),
         "clock,in,out\n" + CLEAN,
+        CLEAN.replace("temp\n", "temp\ns,%,\n"),
         'time,heater,temp\ns,%,\n"0","10,5","-2"\n"0,5","20","1250"\n"1","30,25","4e-3"',
     ],
 )

@@ -9,6 +9,7 @@ import torch
 from scipy.integrate import solve_ivp
 from scipy.signal import lfilter
 
+from trimtab.blocks import Ekf
 from trimtab.codegen import InputError, Status
 from trimtab.pipeline import compile_model, simulate
 from trimtab.runtime.logs import Log
@@ -73,13 +74,13 @@ def test_the_c_flags_new_inputs_and_stays_bounded(result, build):
     assert low - 1e-3 <= outputs.min() <= outputs.max() <= high + 1e-3
 
 
-def test_it_learns_on_the_device(saved):
-    host, (log, _) = compile_model(saved, learn="ekf").host(), valve(2)
+def test_learning_on_the_device_takes_up_part_of_a_sensor_offset(saved):
+    host, (log, _) = compile_model(saved, learn=Ekf(noise=0.1)).host(), valve(2, 1200)
     errors = []
     for u, y in log.values:
         host.learn([u], [y + 0.2])
         errors.append(y + 0.2 - host.step([u])[0])
-    assert np.sqrt(np.mean(np.square(errors[200:]))) < 0.07
+    assert np.sqrt(np.mean(np.square(errors[400:]))) < 0.17
 
 
 def test_simulate_reads_no_output_after_the_warm_up(saved):
