@@ -17,7 +17,7 @@ from .learner import Learner, Lesson
 
 SMALLEST_USEFUL_BLOCK = 4
 LARGEST_DRIFT = 0.02
-LONGEST_STEP = 0.5  # prior deviations; a longer one can throw a neuron into saturation, where it never learns again
+LONGEST_STEP = 4.0  # prior deviations; a longer one can throw a neuron into saturation, where it never learns again
 LARGEST_BLOCK = 1024  # at the largest drift, a variance then stays under 1.5 between two checks of its row
 
 Shape = tuple[int, int]  # a layer's neurons, and the weights of each with its bias
