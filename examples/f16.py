@@ -76,6 +76,7 @@ def train_and_compile(rng: np.random.Generator, target: str, progress: Callable[
         name="f16",
         target=target,
         precision="int16",
+        tolerance="0.2%",  # room for the weights to learn in costs them some of their 16 bits
         ranges={"regressors": REGRESSORS, "prediction": PREDICTIONS},
         learn=Ekf(noise=1.5 * NOISE, drift=2e-4),
         progress=progress,

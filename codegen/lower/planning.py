@@ -13,6 +13,7 @@ from ..targets import Target
 
 CODE_BUDGET = 8000  # bytes, with the tables, and one more for each neuron
 SOFT_FLOAT_BYTES = 1500  # left for encoding, where there is no FPU
+MOST_SLOWING = 1.5  # a program of very many layers passes the budget sooner than crawl
 BLOCK_CYCLES, BLOCK_BYTES, LAYER_BYTES, FINISHING_LOOP_BYTES = 10, 28, 50, 150
 
 
@@ -44,7 +45,8 @@ def plan_layers(shapes: Sequence[Shape], target: Target, table_bytes: int, favou
             LAYER_BYTES + FINISHING_LOOP_BYTES * plans[k].kernel.whole_layer
             for (plans, _), k in zip(options, chosen, strict=True)
         )
-        if sum(sizes.values()) + calls <= budget:
+        cycles = sum(costs[k, 0] for (_, costs), k in zip(options, chosen, strict=True))
+        if sum(sizes.values()) + calls <= budget or cycles > MOST_SLOWING * fastest:
             break
         price *= 1.15
     return [plans[k] for (plans, _), k in zip(options, chosen, strict=True)]
