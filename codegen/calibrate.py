@@ -60,7 +60,7 @@ class Calibration:
             if node.operation is CURVE and node.data.exponent is not None:
                 raise singularity(node)
             raise InputError(
-                f"'{node.label}' grows past {LARGEST_MAGNITUDE:g} inside the input ranges. Narrow the ranges, or give "
+                f"{node.title} grows past {LARGEST_MAGNITUDE:g} inside the input ranges. Narrow the ranges, or give "
                 "the state that diverges a range of its own."
             )
         self.seen[node] = now.hull(self.seen[node]) if node in self.seen else now

@@ -100,6 +100,11 @@ class Node:
     loops: frozenset[Loop] = frozenset()  # the loops whose iteration changes this value
     label: str = field(default_factory=_label.get)
 
+    @property
+    def title(self) -> str:
+        """For messages."""
+        return f"'{self.label}'" if self.label else "the program"
+
     def __repr__(self) -> str:
         return f"<{self.operation.name}[{self.size}] {self.label}>"
 

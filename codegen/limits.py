@@ -30,7 +30,7 @@ def follows_operands(node: Node) -> bool:
 
 def singularity(node: Node) -> InputError:
     return InputError(
-        f"'{node.label}' has a singularity inside the input ranges: the argument of its {node.data.name} reaches "
+        f"{node.title} has a singularity inside the input ranges: the argument of its {node.data.name} reaches "
         f"{'zero' if node.data.has_pole else 'below zero'}. Narrow the ranges, or clip the argument in the model."
     )
 

@@ -216,7 +216,7 @@ def _check_entry(name: str, entry: Entry) -> None:
             raise InputError(f"'{name}' uses '{node.data.name}' but does not list it among its inputs.")
         numbers = node.data if node.operation is DENSE else [node.data] if node.operation is CONSTANT else []
         if not all(np.isfinite(array).all() for array in numbers):
-            raise InputError(f"'{node.label}' has a weight or constant that is NaN or infinite. Export a sound model.")
+            raise InputError(f"{node.title} has a weight or constant that is NaN or infinite. Export a sound model.")
 
 
 _RESERVED = ("init", "input", "output", "state", "status", "freeze", "resume", "reset", "save", "restore")

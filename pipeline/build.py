@@ -93,7 +93,7 @@ class Build:
         files[f"{STORE}/golden.npz"] = _archive(_golden_arrays(self.golden))
         manifest = {"format": FORMAT_VERSION, "name": self.name, "options": self.options}
         manifest["golden"] = [calls.function for calls in self.golden]
-        files[MANIFEST] = json.dumps(manifest, indent=2, default=np.ndarray.tolist).encode()
+        files[MANIFEST] = json.dumps(manifest, indent=2, default=lambda value: np.asarray(value).tolist()).encode()
         ours = check_writable(Path(folder), self.name)
         write_together({Path(folder, name): content for name, content in files.items()})
         for name in ours - set(files):

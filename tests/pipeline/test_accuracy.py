@@ -8,7 +8,7 @@ from support import SHARED, UNIT, error_against_onnxruntime, mlp, model_of, samp
 
 import trimtab.codegen as tt
 from trimtab.codegen import CheckError, InputError, Status, load_model
-from trimtab.pipeline import compile_model
+from trimtab.pipeline import Build, compile_model
 from trimtab.train import compile_module
 
 
@@ -100,6 +100,11 @@ def test_a_state_that_settles_follows_the_model_and_one_that_grows_saturates_to_
 def test_a_state_that_diverges_is_refused():
     with pytest.raises(InputError, match="grows past"):
         compile_model(leaky(2.0), ranges=UNIT, state={"h": "next"})
+
+
+def test_ranges_may_be_numpy_values(tmp_path):
+    compile_model(mlp([2, 1]), tmp_path, ranges={"x": {"low": np.float32(-1), "high": np.ones(2)}})
+    assert Build.load(tmp_path).options["ranges"] == {"x": {"low": -1, "high": [1, 1]}}
 
 
 def test_data_sets_the_ranges_with_a_margin(tmp_path):
