@@ -193,11 +193,11 @@ class _Search:
     def _sweep(self, points: Array, weights: Mapping[Node, Array]) -> Array:
         """Observe every value at the points; gives each watched element's covariance with each coordinate."""
         evaluate = Evaluator(self.entry)
-        ends = np.cumsum([node.size for node in self.watched], dtype=int)
-        chosen = np.sort(np.random.default_rng(0).permutation(ends[-1] if len(ends) else 0)[: self.lanes // 4])
+        elements = sum(node.size for node in self.watched)
+        chosen = np.sort(np.random.default_rng(0).permutation(elements)[: self.lanes // 4])
         picks = {
-            n: chosen[(end - n.size <= chosen) & (chosen < end)] - (end - n.size)
-            for n, end in zip(self.watched, ends, strict=True)
+            node: chosen[(span.start <= chosen) & (chosen < span.stop)] - span.start
+            for node, span in zip(self.watched, op.spans(self.watched), strict=True)
         }
         covariance = np.zeros((len(chosen), points.shape[1]))
         latest: dict[Node, Array] = {}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from .graph import Array, Loop, Node, level, schedule
-from .operations import LOOP, WINDOW, side_by_side
+from .operations import LOOP, WINDOW, side_by_side, spans
 from .programs import Entry, Program
 
 Observer = Callable[[Node, Array], None]
@@ -18,6 +18,7 @@ class Evaluator:
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
+        self._arguments = list(zip(entry.arguments, spans(entry.arguments), strict=True))
         self._top = level(entry.nodes, [])
         self._bodies: dict[Node, list[Node]] = {}
 
@@ -26,8 +27,7 @@ class Evaluator:
     ) -> tuple[Array, dict[Node, Array]]:
         """The outputs side by side, and the next state."""
         entry = self._entry
-        ends = np.cumsum([node.size for node in entry.arguments])[:-1]
-        values = {**state, **dict(zip(entry.arguments, np.split(arguments, ends, axis=1), strict=True))}
+        values = {**state, **{node: arguments[:, span] for node, span in self._arguments}}
         with np.errstate(all="ignore"):
             self._run(self._top, values, {}, observe)
         following = dict(state)
