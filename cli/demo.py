@@ -13,7 +13,7 @@ def demo(
     name: Annotated[str, Argument(help="Which demo to run.")] = "f16",
     output: Annotated[Path | None, Option("-o", "--output", metavar="DIR", help="[default: build/NAME]")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
-    target: Annotated[str, Option(help=TARGETS)] = "cortex-m4f",
+    target: Annotated[str | None, Option(help=f"{TARGETS} Each demo has its own default.")] = None,
 ) -> None:
     """Train, compile and fly an example, and write its report."""
     from ..examples import run_demo
@@ -23,5 +23,7 @@ def demo(
     print_report(report)
     print("metrics")
     for key, value in report["metrics"].items():
-        print_row(key, f"{value:.4g}" if isinstance(value, float) else f"{value:,}")
+        print_row(
+            key, f"{value:.4g}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)
+        )
     print(f"Wrote {folder / 'report.html'}")

@@ -3,21 +3,37 @@
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..codegen import InputError
 from ..pipeline import Options
 
-DEMOS = ["f16", "f16-estimator", "f16-graybox", "learners"]
+# Each demo's script, by the core that it runs on unless told otherwise.
+DEMOS = {
+    "f16": "cortex-m4f",
+    "f16-adaptive": "cortex-m4f",
+    "f16-ensemble": "cortex-m4f",
+    "f16-envelope": "cortex-m4f",
+    "f16-estimator": "cortex-m4f",
+    "f16-graybox": "cortex-m4f",
+    "f16-mpc": "cortex-m4f",
+    "learners": "cortex-m4f",
+    "oven": "cortex-m0plus",
+}
+
+
+def demo_script(name: str) -> ModuleType:
+    if name not in DEMOS:
+        raise InputError(f"there is no demo '{name}'. Choose one of {', '.join(DEMOS)}.")
+    return import_module(f".{name.replace('-', '_')}", __package__)
 
 
 def run_demo(
-    name: str, folder: str | Path, *, seed: int = 0, target: str = "cortex-m4f", progress: Callable[[str], object] = str
+    name: str, folder: str | Path, *, seed: int = 0, target: str | None = None, progress: Callable[[str], object] = str
 ) -> dict[str, Any]:
     """Run a demo, write its build folder and report, and give the report."""
-    if name not in DEMOS:
-        raise InputError(f"there is no demo '{name}'. Choose one of {', '.join(DEMOS)}.")
+    script, target = demo_script(name), target or DEMOS[name]
     Options(target=target)  # refuses a wrong target before any training
-    script = import_module(f".{name.replace('-', '_')}", __package__)
     report: dict[str, Any] = script.run(Path(folder), seed, target, progress)
     return report

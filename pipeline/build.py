@@ -57,6 +57,10 @@ class Build:
     def image(self) -> Image | None:
         return self.link() if can_emulate(self.lowered.target) else None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What a campaign sends to other processes. A Program holds functions, and is read again there if needed."""
+        return {key: value for key, value in vars(self).items() if key != "program"}
+
     def link(self, compiler: Compiler | None = None) -> Image:
         if not can_emulate(self.lowered.target):
             raise InputError(f"the target '{self.lowered.target}' has no core to emulate. Compile for a named core.")

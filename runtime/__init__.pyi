@@ -1,7 +1,11 @@
+from .campaigns import campaign as campaign
 from .f16 import F16 as F16
 from .logs import Log as Log
 from .logs import read_log as read_log
 from .logs import write_log as write_log
+from .loop import Plant as Plant
+from .loop import Trace as Trace
+from .loop import closed_loop as closed_loop
 from .replay import Recording as Recording
 from .runners import Result as Result
 from .runners import Runner as Runner

@@ -20,14 +20,14 @@ class Recording(CodeRunner):
     def reset(self) -> None:
         self._runner.reset()
         self.steps = 0
-        self._calls: list[tuple[int, str, list[Array], bytes]] = []
+        self.calls: list[tuple[int, str, list[Array], bytes]] = []
 
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
         arguments = [array.copy() for array in arrays[: len(self._widths(function))]]
         self._runner._raw(function, arrays, status)
         self.steps += len(status) * (function == self._counted)
         expected = self._fingerprint(self._runner, arrays[len(arguments) :], status)
-        self._calls.append((self.steps, function, arguments, expected))
+        self.calls.append((self.steps, function, arguments, expected))
 
     def _state(self, buffer: Buffer) -> Array:
         return self._runner._state(buffer)
@@ -42,7 +42,7 @@ class Recording(CodeRunner):
         differing = set()
         for other in others:
             other.reset()
-            for step, function, arguments, expected in self._calls:
+            for step, function, arguments, expected in self.calls:
                 result, status = other.raw(function, *arguments)
                 if self._fingerprint(other, [result], status) != expected:
                     differing.add(step)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import cffi
@@ -168,27 +169,33 @@ class ExactRunner(CodeRunner):
         return np.asarray(self._exact.memory[buffer][0])
 
 
+@lru_cache(maxsize=32)
+def _loaded(compiler: Compiler, sources: tuple[tuple[str, str], ...], loops: tuple[str, ...]) -> tuple[Any, Any]:
+    """The C has no globals, so all the runs of a campaign can share one compiled library."""
+    ffi = cffi.FFI()
+    ffi.cdef(
+        "size_t trimtab__state_size(void); void trimtab__init(void *);"
+        + "".join(f"void trimtab__{loop}(void *, size_t, void *, void *, void *);" for loop in loops)
+    )
+    with compiler.build(dict(sources), ["-shared", "-fPIC"]) as path:
+        return ffi, ffi.dlopen(str(path))
+
+
 class HostRunner(CodeRunner):
     """The C as it ships, compiled for this machine and called through cffi."""
 
     def __init__(self, lowered: Lowered, name: str, files: Mapping[str, str], compiler: Compiler | None = None) -> None:
         super().__init__(lowered)
-        self.compiler, self._ffi = compiler or host_compiler(), cffi.FFI()
+        self.compiler = compiler or host_compiler()
         self._whole = [call.name for call in lowered.calls.values() if call.outputs]
         loops = [*(name for name in lowered.functions if name != "init"), *(f"whole_{name}" for name in self._whole)]
-        self._ffi.cdef(
-            "size_t trimtab__state_size(void); void trimtab__init(void *);"
-            + "".join(f"void trimtab__{loop}(void *, size_t, void *, void *, void *);" for loop in loops)
-        )
-        with self.compiler.build(
-            {**files, "trimtab-driver.c": host_driver(lowered, name)}, ["-shared", "-fPIC"]
-        ) as path:
-            self._library = self._ffi.dlopen(str(path))
+        sources = (*files.items(), ("trimtab-driver.c", host_driver(lowered, name)))
+        self._ffi, self._library = _loaded(self.compiler, sources, tuple(loops))
         if self._library.trimtab__state_size() != self._layout.itemsize:
             raise CheckError(f"{name}_state is not the size that the stored program gives. Compile the model again.")
         self._loops: dict[str, Any] = {loop: getattr(self._library, f"trimtab__{loop}") for loop in loops}
-        self._memory = np.zeros(1, self._layout)
-        self._pointer, self._share = self._ffi.from_buffer(self._memory), self._ffi.from_buffer
+        self.memory = np.zeros(1, self._layout)
+        self._pointer, self._share = self._ffi.from_buffer(self.memory), self._ffi.from_buffer
         self._step_widths = tuple(buffer.size for buffer in lowered.functions["step"].parameters)
         self.reset()
 
@@ -218,7 +225,7 @@ class HostRunner(CodeRunner):
         return result
 
     def _state(self, buffer: Buffer) -> Array:
-        return np.asarray(self._memory[0][buffer.name])
+        return np.asarray(self.memory[0][buffer.name])
 
 
 class EmulatedRunner(CodeRunner):

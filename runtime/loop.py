@@ -1,0 +1,75 @@
+"""A control law and a plant in closed loop."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..codegen import InputError
+from ..codegen.graph import Array
+
+
+class Plant(Protocol):
+    """All that a closed loop asks of a simulator. Each array is one row of physical values."""
+
+    @property
+    def sample_time(self) -> float: ...
+
+    @property
+    def truth(self) -> Array:
+        """Whatever should be recorded free of noise. No law sees it."""
+
+    def measure(self) -> Array:
+        """What the sensors read now, with NaN for a lost sample."""
+
+    def step(self, command: Array) -> Array:
+        """Hold a command for one sample, then measure."""
+
+
+class Trace(NamedTuple):
+    """Row k is the instant at which the law ran for the kth time."""
+
+    time: Array
+    measured: Array
+    truth: Array
+    commands: Array  # what the plant was given from that instant on
+    outputs: Array  # all that the law gave at that instant
+
+
+def closed_loop(
+    plant: Plant,
+    law: Callable[[int, Array], ArrayLike],
+    steps: int,
+    *,
+    first_command: ArrayLike,
+    delay: int = 1,
+    events: Mapping[int, Callable[[], object]] | None = None,
+) -> Trace:
+    """Run law(step, measured) on the plant. Its command arrives `delay` samples later; `first_command` holds until then.
+
+    The law gives a row that starts with the command; any further elements are only recorded. A command with a NaN
+    in it, which is how a runner refuses a step, repeats the last one, as firmware would. events[k]() runs before the
+    plant leaves instant k.
+    """
+    if steps < 1 or delay < 0:
+        raise InputError(f"a closed loop needs at least one step and no negative delay, not {steps} and {delay}.")
+    latest = np.array(first_command, np.float64, ndmin=1)
+    waiting, width = deque([latest] * delay), len(latest)
+    measured, rows, events = np.array(plant.measure()), [], events or {}
+    for step in range(steps):
+        outputs = np.array(law(step, measured), np.float64, ndmin=1)
+        if outputs.ndim > 1 or len(outputs) < width:
+            raise InputError(f"the law gave an array shaped {outputs.shape}; the plant takes a row of {width}.")
+        if not np.isnan(outputs[:width].sum()):
+            latest = outputs[:width]
+        waiting.append(latest)
+        command = waiting.popleft()
+        rows.append((measured, np.array(plant.truth), command, outputs))
+        if step in events:
+            events[step]()
+        measured = np.array(plant.step(command))
+    return Trace(plant.sample_time * np.arange(steps), *map(np.array, zip(*rows, strict=True)))
