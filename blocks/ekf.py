@@ -36,8 +36,7 @@ class Ekf(Learner):
     ram: int = 32_768
 
     def __post_init__(self) -> None:
-        if not 0 <= self.drift <= LARGEST_DRIFT:
-            raise InputError(f"a drift of {self.drift:g} is out of range. Use a share between 0 and {LARGEST_DRIFT}.")
+        check_drift(self.drift)
 
     @property
     def description(self) -> str:
@@ -84,6 +83,11 @@ class Ekf(Learner):
         correction, following = kalman_update(settings, factors, op.concat(jacobian), innovations.node)
         steps = [op.take(correction, np.arange(span.start, span.stop)) for span in op.spans(weights)]
         return {factors: following} | lesson.moved(steps)
+
+
+def check_drift(drift: float) -> None:
+    if not 0 <= drift <= LARGEST_DRIFT:
+        raise InputError(f"a drift of {drift:g} is out of range. Use a share between 0 and {LARGEST_DRIFT}.")
 
 
 def _bytes(settings: Measurement) -> int:

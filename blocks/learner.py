@@ -73,8 +73,13 @@ def with_learner(program: Program, learner: Learner, calibration: Calibration | 
     layers = learner.choose_layers(learnable_layers(program, learner.layers), count)
     calibration = calibration or calibrate(program)
     network = make_learnable(program, calibration, layers)
-    reach = network.reach
-    noise = _checked_noise(learner.noise, 2 * reach.radius)
+    learn = learning_entry(network, calibration, learner)
+    return replace(program, entries={**program.entries, "step": network.step, "learn": learn})
+
+
+def learning_entry(network: Learnable, calibration: Calibration, learner: Learner) -> Entry:
+    reach, count = network.reach, len(network.reach.low)
+    noise = checked_noise(learner.noise, 2 * reach.radius)
     target = Value(variable(Signal("(target)", (count,), "input", reach)), (count,))
     predicted = Value(op.concat(list(network.step.outputs.values())), (count,))
 
@@ -90,11 +95,10 @@ def with_learner(program: Program, learner: Learner, calibration: Calibration | 
         updates[mean.node] = following.node
         learn = Entry(network.step.inputs, {}, updates, target.node, (abs(error) > limit).node)
     # Learning works from the master weights, not from the rounded copy that `step` reads.
-    learn = learn.rewritten(lambda _, node: op.spelled_out(node) if node.operation is op.LEARNED_DENSE else node)
-    return replace(program, entries={**program.entries, "step": network.step, "learn": learn})
+    return learn.rewritten(lambda _, node: op.spelled_out(node) if node.operation is op.LEARNED_DENSE else node)
 
 
-def _checked_noise(given: Sequence[float] | float | None, widths: Array) -> Array:
+def checked_noise(given: Sequence[float] | float | None, widths: Array) -> Array:
     noise = np.ravel(DEFAULT_NOISE * widths if given is None else given)
     if len(noise) not in (1, len(widths)) or not np.all((noise > 0) & np.isfinite(noise)):
         raise InputError(f"the noise must be positive: one figure, or one for each of the {len(widths)} outputs.")
