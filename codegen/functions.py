@@ -124,11 +124,14 @@ def sign(x: Value) -> Value:
 
 
 def interp(x: Value, knots: ArrayLike, values: ArrayLike) -> Value:
-    """A lookup table with straight lines between the knots, held flat outside them, as numpy.interp."""
+    """A lookup table with straight lines between the knots, held flat outside them, as numpy.interp.
+
+    With a row of values for each knot, it gives a row.
+    """
     xs, ys = np.asarray(knots, dtype=np.float64), np.asarray(values, dtype=np.float64)
-    if xs.ndim != 1 or xs.shape != ys.shape or len(xs) < 2 or np.any(np.diff(xs) <= 0):
-        raise InputError("interp needs two or more increasing knots, and one value for each.")
-    return clip((x[..., None] - xs[:-1]) / np.diff(xs), 0.0, 1.0) @ lift(np.diff(ys)) + float(ys[0])
+    if xs.ndim != 1 or xs.shape != ys.shape[:1] or ys.ndim > 2 or len(xs) < 2 or np.any(np.diff(xs) <= 0):
+        raise InputError("interp needs two or more increasing knots, and one value or row for each.")
+    return clip((x[..., None] - xs[:-1]) / np.diff(xs), 0.0, 1.0) @ lift(np.diff(ys, axis=0)) + lift(ys[0])
 
 
 def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:

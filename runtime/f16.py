@@ -4,6 +4,7 @@ Angles are in degrees and rates in degrees per second. A positive elevator pitch
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -25,10 +26,14 @@ REFERENCE_CG = 0.35  # share of the chord
 GRAVITY = 9.80665  # m/s^2
 ACTUATOR_TIME_CONSTANT = 0.03  # s
 ACTUATOR_DAMPING = 0.707
+ACTUATOR = [1.0], [ACTUATOR_TIME_CONSTANT**2, 2.0 * ACTUATOR_DAMPING * ACTUATOR_TIME_CONSTANT, 1.0]  # in s
 ELEVATOR_LIMIT = 25.0  # deg
 ELEVATOR_RATE_LIMIT = 60.0  # deg/s
+LONGEST_SUBSTEP = 0.01  # s; a third of the actuator's time constant
+TROPOPAUSE = 11_000.0  # m
 
-_LONGEST_SUBSTEP = 0.01  # s; a third of the actuator's time constant
+_ACTUATOR_LAG = ACTUATOR[1][1]
+_ACTUATOR_STIFFNESS = ACTUATOR_TIME_CONSTANT**-2
 _SPLINE_REFINEMENT = 64  # leaves the sampled spline within 1e-5 of the exact one
 
 
@@ -153,12 +158,11 @@ class F16:
         jacobian = np.transpose(slopes) / (2 * nudge)
         return jacobian[:, :2], jacobian[:, 2:]
 
-    def step(self, command: float) -> NDArray[np.float64]:
+    def step(self, command: ArrayLike) -> NDArray[np.float64]:
         """Hold an elevator command for one sample, then measure."""
-        command = _limit(float(command), ELEVATOR_LIMIT)
-        substeps = math.ceil(self.sample_time / _LONGEST_SUBSTEP - 1e-9)
+        held, substeps = elevator_command(command), math.ceil(self.sample_time / LONGEST_SUBSTEP - 1e-9)
         for _ in range(substeps):
-            self._advance(command, self.sample_time / substeps)
+            self._advance(held, self.sample_time / substeps)
         return self.measure()
 
     def fly(self, commands: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -172,27 +176,55 @@ class F16:
     def _advance(self, command: float, duration: float) -> None:
         """One Runge-Kutta step in plain floats, which is several times faster than NumPy at this size."""
         alpha, q, elevator, rate = self.state
+        stages, elevator, rate = move_elevator(elevator, rate, command, duration)
+        half = duration / 2
+        a1, q1 = self.rates(alpha, q, stages[0])
+        a2, q2 = self.rates(alpha + half * a1, q + half * q1, stages[1])
+        a3, q3 = self.rates(alpha + half * a2, q + half * q2, stages[2])
+        a4, q4 = self.rates(alpha + duration * a3, q + duration * q3, stages[3])
+        alpha += duration / 6 * (a1 + 2 * (a2 + a3) + a4)
+        self.state = F16State(alpha, q + duration / 6 * (q1 + 2 * (q2 + q3) + q4), elevator, rate)
 
-        def slope(ahead: float, along: tuple[float, ...]) -> tuple[float, ...]:
-            position = _limit(elevator + ahead * along[2], ELEVATOR_LIMIT)
-            speed = _limit(rate + ahead * along[3], ELEVATOR_RATE_LIMIT)
-            drive = command - position - 2.0 * ACTUATOR_DAMPING * ACTUATOR_TIME_CONSTANT * speed
-            airframe = self.rates(alpha + ahead * along[0], q + ahead * along[1], position)
-            return *airframe, speed, drive / ACTUATOR_TIME_CONSTANT**2
 
-        first = slope(0.0, self.state)
-        second = slope(duration / 2, first)
-        third = slope(duration / 2, second)
-        fourth = slope(duration, third)
-        stages = zip(self.state, first, second, third, fourth, strict=True)
-        alpha, q, elevator, rate = (x + duration / 6 * (a + 2 * (b + c) + d) for x, a, b, c, d in stages)
-        rate = 0.0 if abs(elevator) > ELEVATOR_LIMIT else _limit(rate, ELEVATOR_RATE_LIMIT)
-        self.state = F16State(alpha, q, _limit(elevator, ELEVATOR_LIMIT), rate)
+def elevator_command(command: ArrayLike) -> float:
+    """A number, or a row of one, within the elevator's travel."""
+    return _limit(float(np.asarray(command).item()), ELEVATOR_LIMIT)
+
+
+def move_elevator(position: float, rate: float, command: float, duration: float) -> tuple[list[float], float, float]:
+    """One Runge-Kutta step of the actuator: its position at the four stages, then its next position and rate."""
+    stages, speed, drive, travel, gain = [], 0.0, 0.0, 0.0, 0.0
+    for ahead, weight in (0.0, 1 / 6), (duration / 2, 1 / 3), (duration / 2, 1 / 3), (duration, 1 / 6):
+        at = _limit(position + ahead * speed, ELEVATOR_LIMIT)
+        speed = _limit(rate + ahead * drive, ELEVATOR_RATE_LIMIT)
+        drive = (command - at - _ACTUATOR_LAG * speed) * _ACTUATOR_STIFFNESS
+        stages.append(at)
+        travel += weight * speed
+        gain += weight * drive
+    position += duration * travel
+    if abs(position) > ELEVATOR_LIMIT:
+        return stages, _limit(position, ELEVATOR_LIMIT), 0.0
+    return stages, position, _limit(rate + duration * gain, ELEVATOR_RATE_LIMIT)
 
 
 def air_density(altitude: float) -> float:
-    """The standard atmosphere below 11,000 m, in kg/m^3."""
+    """The standard atmosphere below 20,000 m, in kg/m^3."""
+    if altitude > TROPOPAUSE:
+        return air_density(TROPOPAUSE) * math.exp((TROPOPAUSE - altitude) / 6341.6)
     return 1.225 * math.pow(1.0 - 2.25577e-5 * altitude, 4.25588)
+
+
+def speed_of_sound(altitude: float) -> float:
+    return 340.294 * math.sqrt(1.0 - 2.25577e-5 * min(altitude, TROPOPAUSE))
+
+
+def thrust(power: float, mach: float, altitude: float) -> float:
+    """In N. Power runs from 0 at idle through 50 at military thrust to 100 with full afterburner."""
+    row, down = _cell(mach / tables.MACH_STEP, len(tables.IDLE))
+    column, across = _cell(max(altitude, 0.0) / tables.ALTITUDE_STEP, len(tables.IDLE[0]))
+    military = _bilinear(tables.MILITARY, row, down, column, across)
+    other = _bilinear(tables.IDLE if power < 50.0 else tables.MAXIMUM, row, down, column, across)
+    return tables.POUND_FORCE * (military + (other - military) * abs(power - 50.0) / 50.0)
 
 
 def _limit(value: float, bound: float) -> float:
@@ -204,7 +236,7 @@ def _cell(position: float, points: int) -> tuple[int, float]:
     return index, position - index
 
 
-def _bilinear(table: list[list[float]], row: int, down: float, column: int, across: float) -> float:
+def _bilinear(table: Sequence[Sequence[float]], row: int, down: float, column: int, across: float) -> float:
     first, second = table[row], table[row + 1]
     left = first[column] + down * (second[column] - first[column])
     right = first[column + 1] + down * (second[column + 1] - first[column + 1])

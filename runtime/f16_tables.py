@@ -1,8 +1,9 @@
-"""Low-fidelity longitudinal aerodynamics of the F-16, at zero sideslip.
+"""Low-fidelity longitudinal aerodynamics of the F-16, at zero sideslip, and its engine's thrust.
 
 The figures are the wind-tunnel measurements of NASA TP-1538 (Nguyen et al., 1979) as reduced in Stevens and Lewis,
 *Aircraft Control and Simulation*. They come from the NASA Engineering and Safety Center's check cases and agree with
 FlightMechanicsSimulator.jl. Body axes: x forward, z down, moments about 0.35 of the chord, nose up positive.
+Thrust with afterburner is as in TensorAeroSpace.
 """
 
 ALPHA = (-10.0, -5.0, 0.0, 5.0, 10.0, 15.0, 20.0, 25.0, 30.0, 35.0, 40.0, 45.0)
@@ -43,4 +44,33 @@ CM = (
     (0.231, 0.108, 0.0, -0.084, -0.076),
     (0.198, 0.081, -0.013, -0.069, -0.041),
     (0.192, 0.093, 0.032, -0.006, -0.005),
+)
+
+# Thrust in pounds of force: one row per Mach number and one column per altitude, both from zero.
+MACH_STEP = 0.2
+ALTITUDE_STEP = 3048.0  # m
+POUND_FORCE = 4.448222  # N
+IDLE = (
+    (1060.0, 670.0, 880.0, 1140.0, 1500.0, 1860.0),
+    (635.0, 425.0, 690.0, 1010.0, 1330.0, 1700.0),
+    (60.0, 25.0, 345.0, 755.0, 1130.0, 1525.0),
+    (-1020.0, -710.0, -300.0, 350.0, 910.0, 1360.0),
+    (-2700.0, -1900.0, -1300.0, -247.0, 600.0, 1100.0),
+    (-3600.0, -1400.0, -595.0, -342.0, -200.0, 700.0),
+)
+MILITARY = (
+    (12680.0, 9150.0, 6200.0, 3950.0, 2450.0, 1400.0),
+    (12680.0, 9150.0, 6313.0, 4040.0, 2470.0, 1400.0),
+    (12610.0, 9312.0, 6610.0, 4290.0, 2600.0, 1560.0),
+    (12640.0, 9839.0, 7090.0, 4660.0, 2840.0, 1660.0),
+    (12390.0, 10176.0, 7750.0, 5320.0, 3250.0, 1930.0),
+    (11680.0, 9848.0, 8050.0, 6100.0, 3800.0, 2310.0),
+)
+MAXIMUM = (
+    (20000.0, 15000.0, 10800.0, 7000.0, 4000.0, 2500.0),
+    (21420.0, 15700.0, 11225.0, 7323.0, 4435.0, 2600.0),
+    (22700.0, 16860.0, 12250.0, 8154.0, 5000.0, 2835.0),
+    (24240.0, 18910.0, 13760.0, 9285.0, 5700.0, 3215.0),
+    (26070.0, 21075.0, 15975.0, 11115.0, 6860.0, 3950.0),
+    (28886.0, 23319.0, 18300.0, 13484.0, 8642.0, 5057.0),
 )
