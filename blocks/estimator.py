@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from ..codegen import InputError, Program, named
 from ..codegen import operations as op
 from ..codegen.calibrate import Calibration, calibrate
-from ..codegen.derive import pull_back, substituted
+from ..codegen.calling import substituted
+from ..codegen.derive import pull_back
 from ..codegen.graph import Array, Interval, Node, schedule
 from ..codegen.kalman import Measurement, Transition, fixed, floating, kalman_predict, kalman_update
 from ..codegen.programs import Entry, Signal, variable
@@ -76,7 +77,7 @@ def with_estimator(
         later = _named(unknown.next, outputs, "output") if unknown.next else model.step.updates.get(node, node)
         if later.size != node.size:
             raise InputError(f"'{name}' has {node.size} elements, but '{unknown.next}' has {later.size}.")
-        following.append(substituted(later, estimated))
+        following += substituted([later], estimated)
     drift, deviation = (np.minimum(np.concatenate(figures) / radius, 1) for figures in (drifts, deviations))
 
     labelled = {name: node.data for name, node in variables.items()} | {s.name: s for s in model.step.outputs}
@@ -86,7 +87,7 @@ def with_estimator(
         _figures(sensors[name], n.size, f"the noise of '{name}'") for name, n in zip(sensors, sensed, strict=True)
     ]
     noise = np.maximum(np.concatenate(noises), FINEST_NOISE * np.hstack([s.data.range.radius for s in samples]))
-    expected = substituted(op.concat(sensed), estimated)
+    (expected,) = substituted([op.concat(sensed)], estimated)
 
     with named("update"):
         rows, nonzero = _jacobian(expected, noise, estimates, radius)

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..codegen import InputError, Turn, Value, concatenate, input, loop
 from ..codegen import operations as op
-from ..codegen.derive import pull_back, substituted
+from ..codegen.calling import substituted
+from ..codegen.derive import pull_back
 from ..codegen.graph import Array, Interval, Node, schedule
 from ..codegen.programs import Entry, Signal
 from ..codegen.reference import Evaluator
@@ -83,9 +84,10 @@ class Window(Learner):
         def add_gradient(turn: Turn, totals: list[Value]) -> tuple[list[Value], list[Value]]:
             sample = turn.rows(window.reshape(self.length, -1))
             then = {node: sample[span].node for node, span in zip(given, op.spans(given), strict=True)}
-            predicted = Value(substituted(lesson.predicted.node, then), (outputs,))
+            predicted = Value(substituted([lesson.predicted.node], then)[0], (outputs,))
             push = (sample[-2 * outputs : -outputs] - predicted) * sample[-outputs:] * gains
-            shares = [Value(substituted(g.node, then | {seed.node: push.node}), g.shape) for g in gradients]
+            nodes = substituted([g.node for g in gradients], then | {seed.node: push.node})
+            shares = [Value(node, g.shape) for node, g in zip(nodes, gradients, strict=True)]
             return [total + share for total, share in zip(totals, shares, strict=True)], []
 
         totals, _ = loop(self.length, add_gradient, [np.zeros(state.size) for state in lesson.network.weights])

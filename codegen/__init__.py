@@ -17,6 +17,8 @@ from .builder import (
     sum,
     where,
 )
+from .calling import call
+from .choosing import row, switch, with_row
 from .errors import CheckError, InputError
 from .functions import (
     arccos,
@@ -55,6 +57,7 @@ from .graph import named
 from .lowered.statements import Status
 from .onnx_io import load_model, read_onnx, supported_operations, to_onnx
 from .programs import Program
+from .randomness import random_signs, random_state, random_uniform
 
 __all__ = [
     "CheckError",
@@ -69,6 +72,7 @@ __all__ = [
     "arctan2",
     "argmax",
     "broadcast_to",
+    "call",
     "clip",
     "concatenate",
     "cos",
@@ -94,8 +98,12 @@ __all__ = [
     "named",
     "prod",
     "program",
+    "random_signs",
+    "random_state",
+    "random_uniform",
     "read_onnx",
     "relu",
+    "row",
     "sigmoid",
     "sign",
     "silu",
@@ -108,8 +116,10 @@ __all__ = [
     "state",
     "sum",
     "supported_operations",
+    "switch",
     "tan",
     "tanh",
     "to_onnx",
     "where",
+    "with_row",
 ]

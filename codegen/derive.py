@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from .errors import InputError
 from .graph import Node, named, schedule
-from .operations import add, constant, rebuild
+from .operations import add, constant
 
 
 def pull_back(output: Node, cotangent: Node, variables: Sequence[Node]) -> list[Node]:
@@ -27,13 +27,3 @@ def pull_back(output: Node, cotangent: Node, variables: Sequence[Node]) -> list[
                 if share is not None and operand in varying:
                     gradients[operand] = add(gradients[operand], share) if operand in gradients else share
     return [gradients.get(variable) or constant(0, variable.size) for variable in variables]
-
-
-def substituted(root: Node, replacements: Mapping[Node, Node]) -> Node:
-    """The same function of other values."""
-    new = dict(replacements)
-    for node in schedule([root]):
-        if node not in new and any(operand in new for operand in node.operands):
-            with named(node.label):
-                new[node] = rebuild(node, [new.get(operand, operand) for operand in node.operands])
-    return new.get(root, root)

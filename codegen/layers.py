@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Set
 
 from . import operations as op
-from .graph import Node, schedule
+from .graph import Node
 from .programs import Program
+from .whole import feeds
 
 INPUTS, OUTPUTS = "(inputs)", "(outputs)"
 
@@ -51,43 +52,14 @@ class Layers:
             self._names[node] = max(upstream, key=self._rank.__getitem__, default=None)
         return self._names[node] or INPUTS
 
-    def before_jumps(self, program: Program) -> set[str]:
+    def before_jumps(self, program: Program, exact: Set[Node]) -> set[str]:
         """Layers that feed a comparison. Rounding there can flip a decision that no sample happened to be near."""
         entries = program.signal_entries.values()
-        jumps = [node for entry in entries for node in entry.nodes if node.operation.jumps]
-        feeding = set(schedule(jumps))
-        if any(node.operation is op.CARRIED or node in program.states for node in feeding):
-            return set(self.names) - {OUTPUTS}
+        nodes, fed = (node for entry in entries for node in entry.nodes), feeds(entries)
+        pending = [node for node in nodes if node.operation.jumps and not exact >= set(node.operands)]
+        feeding: set[Node] = set()
+        while pending:
+            if (node := pending.pop()) not in feeding:
+                feeding.add(node)
+                pending += fed.get(node, node.operands)
         return {self.of(node) for node in feeding}
-
-
-_KEEPS_WHOLE = (op.TAKE, op.CONCAT, op.WINDOW, op.MAXIMUM, op.MINIMUM, op.ADD, op.MULTIPLY, op.ROW_SUM, op.ROW_MAX)
-
-
-def whole_numbers(program: Program) -> set[Node]:
-    """The nodes that can only hold integers, such as counters and indices; these are kept exactly."""
-    sources: dict[Node, list[Node]] = {}
-    for entry in program.entries.values():
-        for node in [*entry.updates, *entry.nodes]:
-            if node.operation in _KEEPS_WHOLE or node.operation is op.WHERE:
-                sources[node] = list(node.operands[node.operation is op.WHERE :])
-            elif node.operation.jumps or _starts_whole(node):
-                sources.setdefault(node, [])
-            elif node.operation is op.LOOP:
-                carried, starts, updates, _ = node.data.split(node.operands)
-                sources.update({value: feeds for value, *feeds in zip(carried, starts, updates, strict=True)})
-            elif node.operation is op.PART and node.operands[0].operation is op.LOOP:
-                carried, _, _, emitted = node.operands[0].data.split(node.operands[0].operands)
-                sources[node] = [[*carried, *emitted][node.data.number]]
-        for state, update in entry.updates.items():
-            sources.get(state, []).append(update)
-    whole = set(sources)
-    while broken := {node for node in whole if not whole.issuperset(sources[node])}:
-        whole -= broken
-    return whole
-
-
-def _starts_whole(node: Node) -> bool:
-    if node.operation is op.VARIABLE and node.data.role == "state":
-        return not np.any(np.concatenate([node.data.initial, *(node.data.range or ())]) % 1)
-    return op.is_constant(node) and not np.any(node.data % 1)

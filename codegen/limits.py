@@ -10,6 +10,7 @@ from . import operations as op
 from .curves import CURVE, EXP, SIGMOID
 from .errors import InputError
 from .graph import Interval, Node
+from .indexing import INDEXED
 from .programs import Program
 
 MARGIN = 2.0
@@ -25,7 +26,7 @@ _PASS_THROUGH = (op.TAKE, op.CONCAT, op.WINDOW, op.MAXIMUM, op.MINIMUM, op.WHERE
 def follows_operands(node: Node) -> bool:
     """Whether interval arithmetic loses nothing here, so that the operands' margin serves for this node too."""
     scaled = node.operation in (op.ADD, op.MULTIPLY) and op.is_constant(node.operands[1])
-    return scaled or node.operation in _PASS_THROUGH
+    return scaled or node.operation in _PASS_THROUGH or node.operation in INDEXED
 
 
 def singularity(node: Node) -> InputError:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -13,7 +13,9 @@ from numpy.typing import ArrayLike
 
 from .errors import InputError
 from .graph import Array, Interval, Node, named, schedule
+from .indexing import INDEXED
 from .operations import CONSTANT, DENSE, VARIABLE, rebuild
+from .whole import whole_numbers
 
 Role = Literal["input", "output", "state", "weights", "covariance", "learner", "estimate"]
 LARGEST_MAGNITUDE = 1e18  # products of two such values still fit float32
@@ -155,6 +157,7 @@ class Program:
         names = [node.data.name for node in variables]
         if repeated := sorted({name for name in names if names.count(name) > 1}):
             raise InputError(f"two signals are named '{repeated[0]}'. Give each its own name.")
+        _check_indices(self.entries.values())
 
     @property
     def step(self) -> Entry:
@@ -194,6 +197,17 @@ class Program:
             lines += [f"  output {signal.name} = {names[node]}" for signal, node in entry.outputs.items()]
             lines += [f"  next {state.data.name} = {names[node]}" for state, node in entry.updates.items()]
         return "\n".join(lines)
+
+
+def _check_indices(entries: Collection[Entry]) -> None:
+    indexed = [node for entry in entries for node in entry.nodes if node.operation in INDEXED]
+    whole = whole_numbers(entries) if indexed else set()
+    for node in indexed:
+        if node.operands[1] not in whole:
+            raise InputError(
+                f"an index in {node.title} may not be a whole number. Make it from counters, comparisons or argmax; "
+                "sum(x > [0.5, 1.5]) rounds x to 0, 1 or 2."
+            )
 
 
 def _check_entry(name: str, entry: Entry) -> None:

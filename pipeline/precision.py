@@ -65,7 +65,9 @@ class PrecisionSearch:
         return choice
 
     def _automatic(self) -> Choice:
-        needed = frozenset(self.analysis.layers.before_jumps(self.analysis.program))
+        limits = self.analysis.calibration.limits
+        exact = {node for node in self.analysis.whole if node in limits and limits[node].magnitude.max() < 2**15}
+        needed = frozenset(self.analysis.layers.before_jumps(self.analysis.program, exact))
         if any(state.data.role == "estimate" for state in self.analysis.program.states):
             needed |= {INPUTS, OUTPUTS}  # a filter resolves far less than its sensors' noise
         goal = SAFE_SHARE * self.tolerance

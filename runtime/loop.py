@@ -49,7 +49,7 @@ def closed_loop(
     delay: int = 1,
     events: Mapping[int, Callable[[], object]] | None = None,
 ) -> Trace:
-    """Run law(step, measured) on the plant. Its command arrives `delay` samples later; `first_command` holds until then.
+    """Run law(step, measured) on the plant. Commands arrive `delay` samples late; `first_command` holds until then.
 
     The law gives a row that starts with the command; any further elements are only recorded. A command with a NaN
     in it, which is how a runner refuses a step, repeats the last one, as firmware would. events[k]() runs before the

@@ -43,7 +43,16 @@ def random_program(seed, jumps=False):
         (last,), (emitted,) = tt.loop(3, body, [start])
         return tt.concatenate([last, emitted.reshape(-1)[:9]])
 
+    def indexed(values, depth):
+        x, index = choose(values), tt.sum(choose(values)[0] > np.array([-0.21, 0.33]))
+        rows = choose([rng.normal(size=(3, 2)), sized(choose(values), 6).reshape(3, 2)])
+        cases = [lambda: [sized(grow([x, grow(values, depth)], depth), 3), choose([x[0], 1.5])]] * 3
+        chosen, other = tt.switch(index, cases)
+        return choose([chosen + other, tt.row(rows, index), tt.with_row(rows, 2 - index, chosen[:2]).reshape(-1)])
+
     def grow(values, depth=0):
+        if jumps and rng.random() < 0.12:
+            return indexed(values, depth)
         x, kind = choose(values[-3:]), rng.integers(7 - depth)
         if kind < 2:
             return choose(UNARY)(x)

@@ -20,6 +20,7 @@ from ..lowered.statements import (
     Ref,
     Repeat,
     Require,
+    Select,
     Statement,
     Transfer,
     Unfrozen,
@@ -118,6 +119,8 @@ class FunctionPrinter:
                 lines = _braced(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", self._block(body))
                 self.scope.used.discard(counter)
                 return lines
+            case Select():
+                return self._select(statement)
             case Require(_, source):
                 return self._require(source)
             case KalmanUpdate() | KalmanPredict():
@@ -131,6 +134,16 @@ class FunctionPrinter:
                 self.scope.used.update(["state", "status"])
                 flip = "*(volatile int32_t *)state->bank ^= 1;"
                 return [f"*status |= {self.prefix}_{function.name}(state);", f"{self.unit.macro('BARRIER')}();", flip]
+
+    def _select(self, select: Select) -> list[str]:
+        array, start = self.scope.array(select.index.buffer)
+        index, cases = f"{array}[{start}]", [self._block(case) for case in select.cases]
+        if select.counter:
+            self.scope.used.discard(select.counter)
+            return _braced("", [f"const int {select.counter} = (int){index};", *cases[0]])
+        heads = [*(f"case {k}:" for k in range(len(cases) - 1)), "default:"]
+        arms = (_braced(head, [*case, "break;"]) for head, case in zip(heads, cases, strict=True))
+        return _braced(f"switch ({index})", [line for arm in arms for line in arm])
 
     def _require(self, samples: Ref) -> list[str]:
         array, dtype = self.scope.array(samples.buffer)[0], samples.buffer.dtype

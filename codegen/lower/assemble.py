@@ -14,7 +14,7 @@ from ..lowered.statements import Buffer, Call, Expr, Function, Lowered, Port, Pu
 from ..operations import spans
 from ..programs import Entry, Signal
 from ..targets import Target
-from . import learned, ports
+from . import indexed, learned, ports
 from .context import Analysis, Context
 from .fixed import NARROW, WIDE, FixedLowering
 from .floating import FloatLowering
@@ -88,19 +88,30 @@ class _Assembler:
             encoders.append("encode_target")
             parameters.append(self._argument(lowering, "target", [entry.target], edges[1]))
         lowering.kept_as = {update: self.context.states[state][1] for state, update in entry.updates.items()}
+        lowering.in_place = {
+            update
+            for state, update in entry.updates.items()
+            if indexed.writes_in_place(state, update, self.context.states[state][1])
+            and len(lowering.users[update]) + entry.roots.count(update) == 1
+        }
         lowering.prepare()
 
         outputs, writes = self._outputs(lowering, entry) if entry.outputs else (None, [])
         parameters += [ref.buffer for _, ref, _ in writes[:1]]
+        row_writes = []
         for state, update in entry.updates.items():
             ref, held = self.context.states[state]
-            if state.data.role != "covariance":  # which its kernel has updated in place
+            if update in lowering.in_place:
+                row_writes.append(indexed.later_write(lowering, update, ref, held))
+            elif state.data.role != "covariance":  # which its kernel has updated in place
                 writes.append((lowering.layer(update), ref, lowering.convert(update, held)))
         if entry.outlier:
             size = entry.outlier.size
             truth = Format("int32", np.ones(size), np.zeros(size), Interval(np.zeros(size), np.ones(size)))
             writer.spill(lowering.layer(entry.outlier), apply("outlier", lowering.convert(entry.outlier, truth)))
         writer.commit(writes)
+        for write in row_writes:
+            write()
         if any(state.data.role == "weights" for state in entry.updates):
             writer.body.append(self._publish())
 

@@ -12,10 +12,11 @@ from .. import operations as op
 from ..calibrate import Calibration, repeats
 from ..curves import CURVE
 from ..graph import Array, Node, users_of
-from ..layers import Layers, whole_numbers
+from ..layers import Layers
 from ..lowered.statements import Buffer, Plan, Product, Ref
 from ..programs import Program
 from ..targets import Target
+from ..whole import whole_numbers
 from .formats import Format
 from .planning import Shape, plan_layers
 from .rounding import WeightRounder
@@ -32,7 +33,7 @@ class Analysis:
 
     def __post_init__(self) -> None:
         self.layers = Layers(self.program)
-        self.whole = whole_numbers(self.program)
+        self.whole = whole_numbers(self.program.entries.values())
 
     def rounder(self, layer: Node) -> WeightRounder:
         x = layer.operands[0]

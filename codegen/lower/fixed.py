@@ -10,6 +10,7 @@ import numpy as np
 from .. import operations as op
 from ..curves import CURVE
 from ..graph import Array, Interval, Node
+from ..indexing import ROW
 from ..layers import OUTPUTS
 from ..lowered.scalar import INT32_MAX, apply, confined, literal, load, uniform
 from ..lowered.statements import Expr
@@ -58,7 +59,7 @@ class FixedLowering(Lowering):
         for user in self.users[node]:
             if user.operation in LAYERS:
                 yield self._layer_want(user)
-            elif user.operation in (op.TAKE, op.CONCAT, op.WINDOW) or _is_affine(user):
+            elif user.operation in (op.TAKE, op.CONCAT, op.WINDOW, ROW) or _is_affine(user):
                 yield self.want_of(user)
             else:
                 yield WIDE if self.is_wide(user) else NARROW

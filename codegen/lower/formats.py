@@ -97,6 +97,10 @@ class Format(NamedTuple):
     def load(self, ref: Ref) -> Coded:
         return Coded(load(ref, self.limits), self.scale, self.offset)
 
+    def at(self, positions: Array | slice) -> Format:
+        limits = self.limits and self.limits.at(positions)
+        return self._replace(scale=self.scale[positions], offset=self.offset[positions], limits=limits)
+
     def tiled(self, size: int) -> Format:
         limits = self.limits and Interval(*(np.resize(side, size) for side in self.limits))
         return self._replace(scale=np.resize(self.scale, size), offset=np.resize(self.offset, size), limits=limits)

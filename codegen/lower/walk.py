@@ -1,22 +1,25 @@
-"""The part of lowering that integers and floats share: what to keep in memory, views, and loops.
+"""The part of lowering that integers and floats share: what to keep in memory, and loops.
 
 A value with one user is not stored: it stays an expression, and becomes part of that user's loop.
 """
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from .. import operations as op
 from ..graph import Interval, Loop, Node, level, schedule, users_of
+from ..indexing import ROW, WITH_ROW
 from ..kalman import KALMAN
 from ..lowered.scalar import load
 from ..lowered.statements import Expr, Ref
+from . import indexed
+from .branches import Branches, Path
 from .context import Context
 from .formats import Coded, Format, Want
 from .kalman import lower_kalman
@@ -37,6 +40,9 @@ class Lowering(ABC):
         self._nodes = schedule(roots)
         self.users = users_of(self._nodes)
         self.root_uses = Counter(roots)
+        self.branches = Branches(self._nodes, self.users, self.root_uses)
+        self.in_place: set[Node] = set()  # updates that write one row of their state, and are never held
+        self._path: Path = ()
         self._parts: dict[Node, list[Coded | None]] = {}
         self._counters: dict[Loop, str] = {}
         self._chain: dict[Node, int] = {}
@@ -104,8 +110,8 @@ class Lowering(ABC):
         return Coded(code, np.hstack([p.scale for p in pieces]), np.hstack([p.offset for p in pieces]))
 
     def _run(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            if node in self.held:
+        for node in self.branches.around(nodes, self._path):
+            if node in self.held or node in self.in_place:
                 continue
             if node.operation is op.LOOP:
                 self._loop(node)
@@ -113,6 +119,10 @@ class Lowering(ABC):
                 self._parts[node] = lower_kalman(self, node)
             elif node.operation is op.WINDOW:
                 self.held[node] = self._window(node)
+            elif node.operation is ROW:
+                self.held[node] = (indexed.switch if node in self.branches.cases else indexed.read_row)(self, node)
+            elif node.operation is WITH_ROW:
+                self.held[node] = indexed.write_row(self, node)
             elif node.operation is op.PART:
                 part = self._parts[node.operands[0]][node.data.number]
                 assert part
@@ -180,28 +190,13 @@ class Lowering(ABC):
         self._parts[node] = results
 
     def _window(self, node: Node) -> Coded:
-        """A moving view. Every position that it visits must be held the same way, or the source is copied."""
-        source, visited = node.operands[0], node.data.every_position()
-        in_memory = source.operands[0] if source.operation is op.TAKE and source not in self.held else source
-        coded = self.hold(source, self.want_of(node)) if in_memory in self.held else None
-        if coded is None or coded.ref is None or not _moves_evenly(coded, visited):
-            period = math.gcd(node.data.stride, source.size)
-            kept = self.format_for(source, self.limits(source).merged_rows(period), self.users[node][0]).tiled(
-                source.size
-            )
-            ref = self.writer.scratch(kept.dtype, source.size)
-            self.writer.store(self.layer(source), ref, self.convert(source, kept))
-            coded = kept.load(ref)
-        assert coded.ref
-        places = coded.ref.positions[visited]
-        stride = self._counters[node.data.loop], int(places[min(1, len(places) - 1), 0] - places[0, 0])
-        bounds = coded.code.bounds and coded.code.bounds.at(visited.ravel()).merged_rows(node.size)
-        moving = Ref(coded.ref.buffer, places[0], (*coded.ref.strides, stride))
-        return Coded(load(moving, bounds), coded.scale[visited[0]], coded.offset[visited[0]])
+        return indexed.moving_view(self, node, node.data.every_position(), self._counters[node.data.loop])
 
-
-def _moves_evenly(coded: Coded, visited: np.ndarray) -> bool:
-    assert coded.ref
-    steps = np.diff(coded.ref.positions[visited], axis=0)
-    alike = all(np.all(values[visited] == values[visited[0]]) for values in (coded.scale, coded.offset))
-    return alike and bool(np.all(steps == steps[:1, :1]))
+    @contextmanager
+    def case(self, switch: Node, number: int) -> Iterator[None]:
+        """Stand inside one case of a switch, with all that only it needs in memory."""
+        outer, self._path = self._path, (*self.branches.paths[switch], (switch, number))
+        inner = level(schedule(self.branches.cases[switch][number]), list(self._counters))
+        self._run([node for node in inner if self.branches.paths.get(node) == self._path])
+        yield
+        self._path = outer

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Literal
 
 from ..graph import schedule
 from ..lowered.scalar import load
-from ..lowered.statements import Assign, Buffer, Dense, Expr, Function, Ref, Repeat, Statement, buffers_of
+from ..lowered.statements import (
+    Assign,
+    Buffer,
+    Dense,
+    Expr,
+    Function,
+    Ref,
+    Repeat,
+    Select,
+    Statement,
+    flattened,
+    own_buffers,
+)
 
 MOST_FUSED_OPERATIONS = 26  # what follows a dense layer is written out for each row of a block
 
@@ -73,6 +85,23 @@ class Writer:
         outer.append(Repeat(label, counter, count, tuple(self.body)))
         self.body = outer
 
+    @contextmanager
+    def select(
+        self, label: str, index: Ref, counter: str | None = None
+    ) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+        """Gives what opens each case in turn."""
+        outer, cases = self.body, []
+
+        @contextmanager
+        def case() -> Iterator[None]:
+            self.body = []
+            yield
+            cases.append(tuple(self.body))
+
+        yield case
+        self.body = outer
+        outer.append(Select(label, index, counter, tuple(cases)))
+
     def finish(self, parameters: Sequence[Buffer]) -> Function:
         return Function(self.name, tuple(parameters), tuple(self.body), _places(self.body))
 
@@ -86,13 +115,26 @@ def _reads(value: Expr) -> Iterator[tuple[Ref, bool]]:
             yield expr.data[1].source, False
 
 
-def _places(body: Sequence[Statement]) -> dict[str, int]:
-    """First fit by lifetime. A loop counts as one statement, since its body runs again."""
+def _lives(body: Sequence[Statement]) -> dict[Buffer, tuple[int, int]]:
+    """When each temporary is first and last needed. One that crosses the edge of a loop is needed all through it."""
     lives: dict[Buffer, tuple[int, int]] = {}
-    for time, statement in enumerate(body):
-        for buffer in buffers_of([statement]):
+    loops = []
+    for time, statement in enumerate(flattened(body)):
+        if isinstance(statement, Repeat):
+            loops.append((time, time + sum(1 for _ in flattened(statement.body))))
+        for buffer in own_buffers(statement):
             if buffer.kind == "scratch":
                 lives[buffer] = lives.get(buffer, (time,))[0], time
+    for start, end in reversed(loops):
+        for buffer, (born, last) in lives.items():
+            if (start <= born <= end) != (start <= last <= end):
+                lives[buffer] = min(born, start), max(last, end)
+    return dict(sorted(lives.items(), key=lambda item: item[1][0]))
+
+
+def _places(body: Sequence[Statement]) -> dict[str, int]:
+    """First fit by lifetime."""
+    lives = _lives(body)
     placed: dict[Buffer, int] = {}
     for buffer, (born, _) in lives.items():
         start = 0

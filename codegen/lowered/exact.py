@@ -22,10 +22,12 @@ from .statements import (
     Ref,
     Repeat,
     Require,
+    Select,
     Statement,
     Status,
     Transfer,
     Unfrozen,
+    buffers_of,
 )
 
 
@@ -103,12 +105,26 @@ class Exact:
                     for turn in range(count):
                         self._counters[counter] = turn
                         self._run(inner)
+                case Select():
+                    self._select(statement)
                 case KalmanUpdate() | KalmanPredict():
                     self._kalman(statement)
                 case Transfer():
                     self._transfer(statement)
                 case Publish(_, function):
                     self._run(function.body)
+
+    def _select(self, select: Select) -> None:
+        """Each case that some lane takes runs on them all, and is then undone on the others."""
+        index = self._read(select.index)
+        for number in np.unique(index).tolist():
+            body, others = select.cases[0 if select.counter else number], index != number
+            touched = set(buffers_of(body)) & set(self.memory) if others.any() else set()
+            before, status = {buffer: self.memory[buffer].copy() for buffer in touched}, self._status.copy()
+            self._counters[select.counter or ""] = number
+            self._run(body)
+            self.memory.update({b: np.where(others, values, self.memory[b]) for b, values in before.items()})
+            self._status = np.where(others[:, 0], status, self._status)
 
     def _positions(self, ref: Ref) -> Array:
         return ref.positions + sum(self._counters[counter] * stride for counter, stride in ref.strides)

@@ -173,6 +173,16 @@ class Repeat:
 
 
 @dataclass(frozen=True, eq=False)
+class Select:
+    """Run the case that the index names; or with a `counter`, run the one case with that set to the index."""
+
+    label: str
+    index: Ref
+    counter: str | None
+    cases: tuple[tuple[Statement, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Require:
     """Return at once with INVALID_INPUT if any element means "no valid sample"."""
 
@@ -232,7 +242,7 @@ class Publish:
     function: Function
 
 
-Statement = Assign | Dense | Repeat | Require | KalmanUpdate | KalmanPredict | Unfrozen | Transfer | Publish
+Statement = Assign | Dense | Repeat | Select | Require | KalmanUpdate | KalmanPredict | Unfrozen | Transfer | Publish
 
 
 @dataclass(frozen=True, eq=False)
@@ -317,18 +327,27 @@ class Lowered:
         return np.dtype([(name, t, (*banks, n + n % 2 * (t == "int16"))) for name, t, banks, n in members])
 
 
+def inner_bodies(statement: Statement) -> Sequence[Sequence[Statement]]:
+    return [statement.body] if isinstance(statement, Repeat) else getattr(statement, "cases", ())
+
+
 def flattened(body: Sequence[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if isinstance(statement, Repeat):
-            yield from flattened(statement.body)
+        for inner in inner_bodies(statement):
+            yield from flattened(inner)
 
 
 def buffers_of(body: Sequence[Statement]) -> Iterator[Buffer]:
     for statement in flattened(body):
-        holders = [statement, *([statement.product] if isinstance(statement, Dense) else [])]
-        fields = [value for holder in holders for value in vars(holder).values()]
-        fields += [expr.data for expr in schedule(value for value in fields if isinstance(value, Expr))]
-        for value in fields:
-            if isinstance(value, Ref | Buffer):
-                yield value.buffer if isinstance(value, Ref) else value
+        yield from own_buffers(statement)
+
+
+def own_buffers(statement: Statement) -> Iterator[Buffer]:
+    """Without those of the statements inside it."""
+    holders = [statement, *([statement.product] if isinstance(statement, Dense) else [])]
+    fields = [value for holder in holders for value in vars(holder).values()]
+    fields += [expr.data for expr in schedule(value for value in fields if isinstance(value, Expr))]
+    for value in fields:
+        if isinstance(value, Ref | Buffer):
+            yield value.buffer if isinstance(value, Ref) else value

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from .. import operations as op
 from ..curves import CURVE
 from ..graph import Array, Node
+from ..indexing import without_index
 from ..programs import Program, Signal
 from ..unroll import unrolled
 from .model_file import METADATA_KEY, METADATA_VERSION
@@ -29,7 +30,7 @@ def to_onnx(program: Program, weights: Mapping[Node, Array] | None = None) -> on
     graph = _Graph(program, weights or {})
     entries = {}
     for name, entry in program.signal_entries.items():
-        flat = unrolled(entry)
+        flat = unrolled(entry).rewritten(lambda _, node: without_index(node))
         for node in (*flat.inputs, *flat.updates, *flat.nodes):
             graph.add(node)
         entries[name] = {

@@ -1,0 +1,66 @@
+"""Uses one Program inside another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from . import operations as op
+from .builder import Operand, Value, lift
+from .errors import InputError
+from .functions import clip
+from .graph import Interval, Loop, Node, named, schedule
+from .programs import Program
+
+
+def substituted(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The same functions of other values. Their loops are copied, so that one copy may feed another."""
+    new, nodes = dict(replacements), schedule(roots)
+    changed = set(replacements)
+    for node in nodes:
+        if not changed.isdisjoint(node.operands):
+            changed.add(node)
+    copies: dict[Loop, Loop] = {
+        node.data: replace(node.data) for node in nodes if node.operation is op.LOOP and node in changed
+    }
+    for node in (node for node in nodes if node not in new):
+        operands = [new.get(operand, operand) for operand in node.operands]
+        with named(node.label):
+            if node.operation is op.CARRIED and node.data in copies:
+                new[node] = replace(node, data=copies[node.data], loops=frozenset([copies[node.data]]))
+            elif node.operation is op.WINDOW and node.data.loop in copies:
+                new[node] = op.make(op.WINDOW, operands, node.size, node.data._replace(loop=copies[node.data.loop]))
+            elif node.operation is op.LOOP and any(operand in new for operand in node.operands):
+                new[node] = op.make(op.LOOP, operands, node.size, copies.get(node.data, node.data))
+            elif any(operand in new for operand in node.operands):
+                new[node] = op.rebuild(node, operands)
+    return [new.get(root, root) for root in roots]
+
+
+def call(
+    program: Program, inputs: Sequence[Operand], states: Mapping[str, Value] | None = None, entry: str = "step"
+) -> tuple[dict[str, Value], dict[Value, Value]]:
+    """A program's outputs by name, and the next value of each state that it changes, as `entry()` takes them.
+
+    `states` stands in for the program's states of those names; the others stay its own. Everything saturates to its
+    range as it does in the program by itself. Each call is written out in the C.
+    """
+    if entry not in program.signal_entries:
+        raise InputError(f"there is no entry '{entry}' to call. Choose among {', '.join(program.signal_entries)}.")
+    called, own = program.entries[entry], {node.data.name: node for node in program.states}
+    if unknown := sorted(set(states or ()) - set(own)):
+        raise InputError(f"the program has no state '{unknown[0]}'. Its states are {sorted(own)}.")
+    kept = {node: (states or {}).get(name, Value(node, node.data.shape)) for name, node in own.items()}
+    given = [lift(value) for value in inputs]
+    sizes, wanted = ([x.size for x in side] for side in ([*given, *kept.values()], [*called.inputs, *kept]))
+    if sizes != wanted:
+        raise InputError(f"'{entry}' takes inputs and then states of {wanted} elements, not {sizes}.")
+    arguments = {node: _within(x.node, node.data.range) for node, x in zip(called.inputs, given, strict=True)}
+    moved = {node: value.node for node, value in kept.items() if value.node is not node}
+    results = iter(substituted([*called.outputs.values(), *called.updates.values()], arguments | moved))
+    outputs = {s.name: Value(_within(next(results), s.range), s.shape) for s in called.outputs}
+    return outputs, {kept[s]: Value(_within(next(results), s.data.range), kept[s].shape) for s in called.updates}
+
+
+def _within(node: Node, limits: Interval | None) -> Node:
+    return node if limits is None else clip(Value(node, (node.size,)), *limits).node

@@ -1,0 +1,125 @@
+"""Lowers views that move with a loop or an index, indexed writes, and switches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .. import operations as op
+from ..graph import Array, Interval, Node
+from ..indexing import WITH_ROW, row_width
+from ..lowered.scalar import load
+from ..lowered.statements import Ref
+from .formats import Coded, Format
+
+if TYPE_CHECKING:
+    from .walk import Lowering
+
+INDEX = "chosen"  # the counter's name in C; nothing that it encloses has an index of its own
+
+
+def moving_view(lowering: Lowering, node: Node, visited: Array, counter: str) -> Coded:
+    """Row `counter` of `visited`, as positions in the node's operand. These must be held alike, or it is copied."""
+    source = node.operands[0]
+    in_memory = source.operands[0] if source.operation is op.TAKE and source not in lowering.held else source
+    coded = lowering.hold(source, lowering.want_of(node)) if in_memory in lowering.held else None
+    if coded is None or coded.ref is None or not _moves_evenly(coded, visited):
+        stride = int(visited[min(1, len(visited) - 1), 0] - visited[0, 0])
+        like = next(iter(lowering.users[node]), node)
+        kept = _by_rows(lowering, source, math.gcd(stride, source.size), like)
+        coded = kept.load(_in_memory(lowering, source, kept))
+    assert coded.ref
+    bounds = coded.code.bounds and coded.code.bounds.at(visited.ravel()).merged_rows(node.size)
+    return Coded(load(_moving(coded.ref, visited, counter), bounds), coded.scale[visited[0]], coded.offset[visited[0]])
+
+
+def read_row(lowering: Lowering, node: Node) -> Coded:
+    view = moving_view(lowering, node, _rows(node), INDEX)
+    assert view.ref
+    index, copy = index_of(lowering, node), lowering.writer.scratch(view.ref.buffer.dtype, node.size)
+    with lowering.writer.select(lowering.layer(node), index, INDEX) as cases, cases():
+        lowering.writer.store(lowering.layer(node), copy, view.code)
+    return view._replace(code=load(copy, view.code.bounds))
+
+
+def write_row(lowering: Lowering, node: Node) -> Coded:
+    """Into a copy of all the rows."""
+    kept = _by_rows(lowering, node, row_width(node), node)
+    copy = lowering.writer.scratch(kept.dtype, node.size)
+    lowering.writer.store(lowering.layer(node), copy, lowering.convert(node.operands[0], kept))
+    later_write(lowering, node, copy, kept)()
+    return kept.load(copy)
+
+
+def writes_in_place(state: Node, update: Node, kept: Format) -> bool:
+    is_own = update.operation is WITH_ROW and update.operands[0] is state
+    return is_own and all(np.all(v[_rows(update)] == v[: row_width(update)]) for v in _described(kept))
+
+
+def later_write(lowering: Lowering, node: Node, target: Ref, kept: Format) -> Callable[[], None]:
+    """Compute the new row and its index now. The result writes the row into the target."""
+    writer, label, rows = lowering.writer, lowering.layer(node), _rows(node)
+    new = writer.spill(label, lowering.convert(node.operands[2], kept.at(rows[0])), kept.dtype)
+    index = index_of(lowering, node)
+
+    def write() -> None:
+        with writer.select(label, index, INDEX) as cases, cases():
+            writer.store(label, _moving(target, rows, INDEX), new)
+
+    return write
+
+
+def switch(lowering: Lowering, node: Node) -> Coded:
+    writer, kept = lowering.writer, lowering.format_for(node, lowering.limits(node), node)
+    index, result = index_of(lowering, node), writer.scratch(kept.dtype, node.size)
+    with writer.select(lowering.layer(node), index) as cases:
+        for number, pieces in enumerate(lowering.branches.cases[node]):
+            with cases(), lowering.case(node, number):
+                for piece, span in zip(pieces, op.spans(pieces), strict=True):
+                    writer.store(lowering.layer(piece), result.at(span), lowering.convert(piece, kept.at(span)))
+    return kept.load(result)
+
+
+def index_of(lowering: Lowering, node: Node) -> Ref:
+    whole = Format("int32", np.ones(1), np.zeros(1), Interval(np.zeros(1), np.full(1, len(_rows(node)) - 1)))
+    index = lowering.writer.scratch("int32", 1)
+    lowering.writer.store(lowering.layer(node), index, lowering.convert(node.operands[1], whole))
+    return index
+
+
+def _rows(node: Node) -> Array:
+    return np.arange(node.operands[0].size).reshape(-1, row_width(node))
+
+
+def _by_rows(lowering: Lowering, node: Node, width: int, like: Node) -> Format:
+    return lowering.format_for(node, lowering.limits(node).merged_rows(width), like).tiled(node.size)
+
+
+def _in_memory(lowering: Lowering, node: Node, kept: Format) -> Ref:
+    """A constant stays in flash."""
+    code = lowering.convert(node, kept)
+    if code.op == "literal":
+        return lowering.context.constant(node.label or "rows", kept.dtype, np.broadcast_to(code.data, node.size)).whole
+    ref = lowering.writer.scratch(kept.dtype, node.size)
+    lowering.writer.store(lowering.layer(node), ref, code)
+    return ref
+
+
+def _moving(ref: Ref, visited: Array, counter: str) -> Ref:
+    places = ref.positions[visited]
+    stride = int(places[min(1, len(places) - 1), 0] - places[0, 0])
+    return Ref(ref.buffer, places[0], (*ref.strides, (counter, stride)))
+
+
+def _described(kept: Format) -> list[Array]:
+    return [kept.scale, kept.offset, *(kept.limits or ())]
+
+
+def _moves_evenly(coded: Coded, visited: Array) -> bool:
+    assert coded.ref
+    steps = np.diff(coded.ref.positions[visited], axis=0)
+    alike = all(np.all(values[visited] == values[visited[0]]) for values in (coded.scale, coded.offset))
+    return alike and bool(np.all(steps == steps[:1, :1]))

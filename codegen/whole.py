@@ -1,0 +1,54 @@
+"""Finds the nodes that can only hold integers, such as counters and indices. These are kept exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from . import operations as op
+from .graph import Node
+from .indexing import INDEXED
+
+if TYPE_CHECKING:
+    from .programs import Entry
+
+_KEEPS_WHOLE = (op.TAKE, op.CONCAT, op.WINDOW, op.MAXIMUM, op.MINIMUM, op.ADD, op.MULTIPLY, op.ROW_SUM, op.ROW_MAX)
+
+
+def feeds(entries: Collection[Entry]) -> dict[Node, list[Node]]:
+    """What each state, carried value and result of a loop takes its values from."""
+    sources: dict[Node, list[Node]] = {}
+    for entry in entries:
+        for node in entry.nodes:
+            if node.operation is op.LOOP:
+                carried, starts, updates, _ = node.data.split(node.operands)
+                sources.update({value: given for value, *given in zip(carried, starts, updates, strict=True)})
+            elif node.operation is op.PART and node.operands[0].operation is op.LOOP:
+                carried, _, _, emitted = node.operands[0].data.split(node.operands[0].operands)
+                sources[node] = [[*carried, *emitted][node.data.number]]
+        for state, update in entry.updates.items():
+            sources.setdefault(state, []).append(update)
+    return sources
+
+
+def whole_numbers(entries: Collection[Entry]) -> set[Node]:
+    fed, sources = feeds(entries), dict[Node, list[Node]]()
+    for node in (node for entry in entries for node in (*entry.updates, *entry.nodes)):
+        if node.operation in _KEEPS_WHOLE or node.operation is op.WHERE:
+            sources[node] = list(node.operands[node.operation is op.WHERE :])
+        elif node.operation in INDEXED:
+            sources[node] = list(node.operands[::2])
+        elif node.operation.jumps or _starts_whole(node) or (node in fed and node.operation is not op.VARIABLE):
+            sources[node] = fed.get(node, [])
+    whole = set(sources)
+    while broken := {node for node in whole if not whole.issuperset(sources[node])}:
+        whole -= broken
+    return whole
+
+
+def _starts_whole(node: Node) -> bool:
+    if node.operation is op.VARIABLE and node.data.role == "state":
+        return not np.any(np.concatenate([node.data.initial, *(node.data.range or ())]) % 1)
+    return op.is_constant(node) and not np.any(node.data % 1)
