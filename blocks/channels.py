@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..codegen import InputError, Value
+from ..codegen import InputError, Value, input
 from ..codegen import operations as op
 from ..codegen.graph import Array, Interval
 
@@ -17,6 +17,12 @@ def range_of(signal: Value, what: str) -> Interval:
     if limits is None or not np.all(limits.radius > 0):
         raise InputError(f"the range of '{signal.node.data.name}' has no width. Widen it.")
     return limits
+
+
+def set_point_for(outputs: Value) -> Value:
+    """An input that gives one aim for all the outputs."""
+    low, high = range_of(outputs, "outputs")
+    return input("set point", low=low.min(), high=high.max(), units=outputs.node.data.units[:1])
 
 
 def figures(given: ArrayLike, shape: tuple[int, ...], what: str, positive: bool = False) -> Array:
