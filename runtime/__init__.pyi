@@ -1,5 +1,7 @@
 from .campaigns import campaign as campaign
 from .f16 import F16 as F16
+from .f16_longitudinal import F16Longitudinal as F16Longitudinal
+from .faults import Faulty as Faulty
 from .logs import Log as Log
 from .logs import read_log as read_log
 from .logs import write_log as write_log
@@ -12,3 +14,4 @@ from .runners import Runner as Runner
 from .toolchain import Compiler as Compiler
 from .toolchain import cross_compiler as cross_compiler
 from .toolchain import host_compiler as host_compiler
+from .turbulence import Dryden as Dryden

@@ -15,4 +15,6 @@ from .fitting import FittedModel as FittedModel
 from .fitting import fit as fit
 from .graybox import Equations as Equations
 from .graybox import Unknown as Unknown
+from .lqi import design_lqi as design_lqi
+from .lqi import lqi_margins as lqi_margins
 from .regression import fit_regressor as fit_regressor
