@@ -140,6 +140,11 @@ def test_random_numbers_are_even_unrelated_and_the_same_everywhere(precision):
     assert np.abs(np.corrcoef(now_and_next.T) - np.eye(110)).max() < 5 / np.sqrt(len(calls))
 
 
+def test_whole_numbers_carried_by_a_loop_add_exactly_in_32_bits():
+    build, calls = compile_model(dice(1), precision="int32", target="cortex-m0plus", horizon=10), np.zeros((50, 1))
+    assert np.allclose(build.host().step(calls), build.reference().step(calls), atol=1e-4)
+
+
 def test_a_called_program_keeps_its_loops_ranges_and_state():
     u, level = tt.input("u", 2, low=-1, high=1), tt.state("level", 2, low=-2, high=2)
     cubed = tt.loop(2, lambda turn, c: ([c[0] * turn.rows(u) * u], []), [u])[0][0]
