@@ -66,7 +66,8 @@ def spsa_controller(outputs: Value, commands: Value, pid: Pid, settings: Spsa) -
         inner, outer = tried[: first.size].reshape(*first.shape), tried[first.size :].reshape(commands.size, -1)
         hidden = tt.tanh((inner[:, :-1] @ deviations + inner[:, -1]) / math.sqrt(outputs.size))
         shares = outer[:, :-1] @ hidden / settings.units + outer[:, -1]
-        shared = tt.clip(level * (1 + shares - tt.mean(shares)), 0.0, 1.0)
+        # The network has no say at either end, so the PID can always turn everything off or on.
+        shared = tt.clip(level + tt.minimum(level, 1 - level) * (shares - tt.mean(shares)), 0.0, 1.0)
     program = tt.program(
         [outputs, set_point], {commands.node.data.name: low + shared * (high - low)}, updates | learning
     )
