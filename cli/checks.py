@@ -3,20 +3,54 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
+from .columns import column_list
 from .printing import print_costs, print_row
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder written by trimtab compile.")]
 
 
-def verify(folder: Folder, seed: Annotated[int, Option(min=0, help="For the further inputs.")] = 1) -> None:
-    """Check a folder's C against its stored reference, bit for bit."""
+def _cycle_budget(text: str) -> tuple[str, int]:
+    entry, _, most = text.rpartition("=")
+    if not most.isdecimal():
+        raise BadParameter(f"'{text}' is not of the form N or ENTRY=N.", param_hint="--max-cycles")
+    return entry or "step", int(most)
+
+
+def verify(
+    folder: Folder,
+    seed: Annotated[int, Option(min=0, help="For the further inputs.")] = 1,
+    data: Annotated[Path | None, Option(metavar="LOG", help="Recorded inputs to check on too.")] = None,
+    columns: Annotated[str, Option(metavar="A,B", help="The log's columns, in the order of the inputs.")] = "",
+    cc: Annotated[str | None, Option(metavar="COMMAND", help="The compiler for this machine.")] = None,
+    cflags: Annotated[str | None, Option(metavar="FLAGS", help="Its flags.  [default: -O2]")] = None,
+    cross_cc: Annotated[str | None, Option(metavar="COMMAND", help="The compiler for the core.")] = None,
+    cross_cflags: Annotated[str | None, Option(metavar="FLAGS", help="Its flags.  [default: -O2]")] = None,
+    max_cycles: Annotated[
+        list[str] | None, Option(metavar="[ENTRY=]N", help="A budget for step, or for another entry. Repeatable.")
+    ] = None,
+    max_flash: Annotated[int | None, Option(metavar="BYTES", help="A budget.")] = None,
+    max_ram: Annotated[int | None, Option(metavar="BYTES", help="A budget, without the stack.")] = None,
+    max_stack: Annotated[int | None, Option(metavar="BYTES", help="A budget.")] = None,
+    junit: Annotated[Path | None, Option(metavar="FILE.xml", help="Write each check's result as JUnit XML.")] = None,
+) -> None:
+    """Check a folder's C against its stored reference, bit for bit, and against budgets."""
     from .. import pipeline
 
-    checked = pipeline.verify(folder, seed)
-    for place in checked["on"]:
-        print(f"No bit differs in {checked['calls']:,} calls on {place}.")
+    checked = pipeline.verify(
+        folder,
+        seed,
+        data=data,
+        columns=column_list(columns),
+        cc=cc,
+        cflags=cflags,
+        cross_cc=cross_cc,
+        cross_cflags=cross_cflags,
+        budget=pipeline.Budget(dict(map(_cycle_budget, max_cycles or ())), max_flash, max_ram, max_stack),
+        junit=junit,
+    )
+    print("\n".join(checked["passed"]))
 
 
 def bench(folder: Folder) -> None:

@@ -1,10 +1,22 @@
 """Compile, verify and bench, from start to finish."""
 
+from .benching import bench
 from .build import Build
-from .checks import bench, verify
 from .compiling import compile_model
+from .gate import Budget, assert_verified, verify
 from .options import Options
 from .replaying import replay
 from .simulate import Simulation, simulate
 
-__all__ = ["Build", "Options", "Simulation", "bench", "compile_model", "replay", "simulate", "verify"]
+__all__ = [
+    "Budget",
+    "Build",
+    "Options",
+    "Simulation",
+    "assert_verified",
+    "bench",
+    "compile_model",
+    "replay",
+    "simulate",
+    "verify",
+]

@@ -27,19 +27,34 @@ class Calls:
     state: dict[str, Array]
 
 
+class _Script:
+    """Calls, with the exact reference's answers."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self.exact, self.calls = ExactRunner(lowered), list[Calls]()
+
+    def record(self, function: str, *arguments: Array) -> Array:
+        result, status = self.exact.raw(function, *arguments)
+        self.calls.append(Calls(function, arguments, result, status, self.exact.state()))
+        return result
+
+
+def stepped_through(lowered: Lowered, rows: Array) -> list[Calls]:
+    """Rows of physical inputs, through encode, step and decode."""
+    script = _Script(lowered)
+    script.record("decode", script.record("step", script.record("encode", rows.astype(np.float32))))
+    return script.calls
+
+
 def exercise(lowered: Lowered, seed: int) -> list[Calls]:
     """Edge, random, out-of-range and invalid inputs for every function, with the exact reference's answers."""
-    rng, exact, script = np.random.default_rng(seed), ExactRunner(lowered), []
+    rng, script = np.random.default_rng(seed), _Script(lowered)
+    record = script.record
     weights = sum(buffer.size for buffer in lowered.buffers("constant", "state"))
-
-    def record(function: str, *arguments: Array) -> Array:
-        result, status = exact.raw(function, *arguments)
-        script.append(Calls(function, arguments, result, status, exact.state()))
-        return result
 
     # Step comes again after the others, to show what they changed.
     for name in [*lowered.calls, "step"][: None if len(lowered.calls) > 1 else 1]:
-        if script and name == "step" and "save" in lowered.functions:
+        if script.calls and name == "step" and "save" in lowered.functions:
             saved = record("save")
             for service in "freeze", "reset", "resume":
                 record(service)
@@ -55,7 +70,7 @@ def exercise(lowered: Lowered, seed: int) -> list[Calls]:
         result = record(name, *codes)
         if call.decoder:
             record(call.decoder, result)
-    return script
+    return script.calls
 
 
 def _values(port: Port, rows: int, rng: np.random.Generator) -> Array:
@@ -84,19 +99,44 @@ def differing(ours: Array, theirs: Array) -> Array:
 
 def first_difference(runner: CodeRunner, script: Sequence[Calls]) -> str | None:
     runner.reset()
-    for calls in script:
+    for number, calls in enumerate(script):
         result, status = runner.raw(calls.function, *calls.arguments)
-        wrong = differing(result, calls.result)
-        if (rows := np.flatnonzero(wrong.any(axis=1) | (status != calls.status))).size:
-            row, where = rows[0], f"call {rows[0]} of {calls.function}"
-            if not wrong[row].any():
-                return f"{where} returns status {status[row]}, not {calls.status[row]}"
-            k = int(wrong[row].argmax())
-            signal = _result_names(runner.lowered, calls.function)[k]
-            return f"{where} gives {result[row, k]} for '{signal}', not {calls.result[row, k]}"
-        for name, values in runner.state().items():
-            if differing(values, calls.state[name]).any():
-                return f"the calls of {calls.function} leave another value in the state's {name}"
+        if difference := _difference(runner, calls, result, status):
+            # A wrong state may only show in a later result, so look for the call at which it went wrong.
+            return _call_by_call(runner, script[: number + 1]) or difference
+    return None
+
+
+def _call_by_call(runner: CodeRunner, script: Sequence[Calls]) -> str | None:
+    *earlier, calls = script
+    if not (calls.arguments and runner.lowered.writes_state(calls.function)):
+        return None
+    alone = _Script(runner.lowered)
+    runner.reset()
+    for before in earlier:
+        runner.raw(before.function, *before.arguments)
+        alone.exact.raw(before.function, *before.arguments)
+    for row, arguments in enumerate(zip(*calls.arguments, strict=True)):
+        alone.record(calls.function, *arguments)
+        if difference := _difference(runner, alone.calls.pop(), *runner.raw(calls.function, *arguments), row):
+            return difference
+    return None
+
+
+def _difference(runner: CodeRunner, calls: Calls, result: Array, status: Array, first: int = 0) -> str | None:
+    """Between what the runner has just given and holds, and what the calls say. `first` is their first row's number."""
+    wrong = differing(result, calls.result)
+    for row in np.flatnonzero(wrong.any(axis=1) | (status != calls.status))[:1]:
+        where, k = f"call {first + row} of {calls.function}", int(np.argmax([*wrong[row], True]))
+        if not wrong[row].any():
+            return f"{where} returns status {status[row]}, not {calls.status[row]}"
+        signal = _result_names(runner.lowered, calls.function)[k]
+        return f"{where} gives {result[row, k]} for '{signal}', not {calls.result[row, k]}"
+    for buffer, values in zip(runner.kept, runner.state().values(), strict=True):
+        for k in np.flatnonzero(differing(values, calls.state[buffer.name]))[:1]:
+            where = f"call {first + len(status) - 1} of {calls.function}"
+            kept = f"element {k} of the state '{buffer.signal or buffer.name}'"
+            return f"{where} leaves {values[k]} in {kept}, not {calls.state[buffer.name][k]}"
     return None
 
 

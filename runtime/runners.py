@@ -89,7 +89,7 @@ class CodeRunner(Runner):
 
     def __init__(self, lowered: Lowered) -> None:
         self.lowered = lowered
-        self._layout = lowered.state_layout()
+        self._layout, self.kept = lowered.state_layout(), lowered.buffers("state")
 
     @abstractmethod
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
@@ -133,7 +133,7 @@ class CodeRunner(Runner):
 
     def state(self) -> dict[str, Array]:
         """What is kept between calls, as codes."""
-        return {buffer.name: self._state(buffer)[: buffer.size].copy() for buffer in self.lowered.buffers("state")}
+        return {buffer.name: self._state(buffer)[: buffer.size].copy() for buffer in self.kept}
 
     def _widths(self, entry: str) -> list[int]:
         return [buffer.size for buffer in self.lowered.functions[entry].parameters if buffer.kind == "argument"]

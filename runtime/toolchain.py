@@ -83,9 +83,13 @@ def can_emulate(target: str) -> bool:
     return target in _CROSS
 
 
-def cross_compiler(target: str, gnu: bool = True) -> Compiler:
+def gnu_cross_compiler(target: str) -> Compiler:
     """The generated C needs no C library, so a GNU toolchain without one will do."""
-    command, zig_flags = (text.split() for text in _CROSS[target])
-    if gnu and shutil.which(command[0]):
-        return Compiler((*command, "-ffreestanding", "-nostdlib"), libraries=("-lgcc",))
+    return Compiler((*_CROSS[target][0].split(), "-ffreestanding", "-nostdlib"), libraries=("-lgcc",))
+
+
+def cross_compiler(target: str, gnu: bool = True) -> Compiler:
+    if gnu and shutil.which(gnu_cross_compiler(target).command[0]):
+        return gnu_cross_compiler(target)
+    zig_flags = _CROSS[target][1].split()
     return Compiler((*ZIG, "-target", *zig_flags, "-fno-sanitize=undefined", "-g"))  # -g keeps the symbols

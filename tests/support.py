@@ -22,6 +22,7 @@ from trimtab.runtime.runners import HostRunner
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 UNIT = {"x": {"low": -1, "high": 1}}
+COMPILE = ["compile", "m.onnx", "-o", "out", "--ranges", "r.json"]  # of the files that the `trimtab` fixture writes
 STRICT = ("-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror")
 UBSAN = ("-O1", "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error")
 

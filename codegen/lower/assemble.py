@@ -40,7 +40,8 @@ class _Assembler:
         self._frozen = Buffer("frozen", "int32", 1, "state").whole
         for number, state in enumerate(self.program.states):
             held = self._state_format(state)
-            context.states[state] = Buffer(f"{state.data.role}_{number}", held.dtype, state.size, "state").whole, held
+            buffer = Buffer(f"{state.data.role}_{number}", held.dtype, state.size, "state", signal=state.data.name)
+            context.states[state] = buffer.whole, held
 
     def assemble(self) -> dict[str, Function]:
         # Step comes first: it settles the outputs' format, and the layout of learned weights.

@@ -34,6 +34,7 @@ class Buffer:
     size: int
     kind: Literal["constant", "state", "banked", "scratch", "argument", "result"]
     data: Array | None = None
+    signal: str = ""  # the name that the user knows a state by
 
     @property
     def whole(self) -> Ref:

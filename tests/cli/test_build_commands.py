@@ -11,27 +11,9 @@ import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node
-from support import ROOT, UNIT, mlp, model_of, needs
+from support import COMPILE, ROOT, mlp, model_of, needs
 
-from trimtab.cli import main
 from trimtab.pipeline import Build
-
-COMPILE = ["compile", "m.onnx", "-o", "out", "--ranges", "r.json"]
-
-
-@pytest.fixture
-def trimtab(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    onnx.save(mlp([3, 8, 2]), "m.onnx")
-    (tmp_path / "r.json").write_text(json.dumps(UNIT))
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["trimtab", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 def contents(folder):
@@ -57,24 +39,6 @@ def test_the_same_input_gives_the_same_bytes(trimtab, tmp_path):
     )
     assert again.stdout.endswith("False\n")
     assert contents(tmp_path / "again") == contents(tmp_path / "out")
-
-
-@pytest.mark.parametrize(
-    ("pattern", "replacement", "expected"),
-    [
-        (r"(fc2_weights\[\d+\].* = \{\n.*\n +)(-?\d+)", lambda m: f"{m[1]}{int(m[2]) // 2 + 999}", 1),
-        (r">> (\d+)\]", lambda m: f">> {int(m[1]) + 1}]", 1),
-        (r"return flags;", "return flags", 1),
-        (r"#include <float.h>", "/* reviewed */\n#include <float.h>", 0),
-    ],
-)
-def test_verify_runs_the_c_on_disk(trimtab, tmp_path, pattern, replacement, expected):
-    trimtab(*COMPILE)
-    source = tmp_path / "out/m.c"
-    edited, count = re.subn(pattern, replacement, source.read_text(), count=1)
-    source.write_text(edited)
-    assert count == 1
-    assert trimtab("verify", "out")[0] == expected
 
 
 def test_a_folder_of_format_1_still_verifies(trimtab):

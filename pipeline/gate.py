@@ -1,0 +1,116 @@
+"""The equivalence gate: checks a build folder's C, as it stands, against what the folder stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from ..codegen import CheckError, InputError
+from ..runtime.emulator import Image
+from ..runtime.files import write_whole
+from ..runtime.runners import EmulatedRunner
+from ..runtime.timing import TIMING_MODELS
+from ..runtime.toolchain import can_emulate
+from ..runtime.user_compilers import user_cross_compiler, user_host_compiler
+from .build import Build
+from .checks import Check, Scripts, compared, count_calls, require
+from .costs import measure_costs
+from .equivalence import exercise, stepped_through
+from .junit import junit_xml
+from .recorded import read_inputs
+from .tables import check_tables
+
+RANDOM_SCRIPTS = 3
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The most that a build may cost. Cycles are by entry, and a bare number is for `step`; the rest are bytes."""
+
+    cycles: int | Mapping[str, int] = field(default_factory=dict)
+    flash: int | None = None
+    ram: int | None = None
+    stack: int | None = None
+
+    def limits(self, build: Build) -> dict[tuple[str, str], int]:
+        """By kind and entry. Refuses a limit that could not be measured, rather than let it pass."""
+        cycles = self.cycles if isinstance(self.cycles, Mapping) else {"step": self.cycles}
+        limits = {("cycles", entry): most for entry, most in cycles.items()}
+        limits |= {(kind, ""): most for kind in ("flash", "ram", "stack") if (most := getattr(self, kind)) is not None}
+        target = build.lowered.target
+        for (kind, entry), most in limits.items():
+            if not most >= 0:
+                raise InputError(f"a budget of {most} for {kind} cannot be met. Give zero or more.")
+            if kind == "cycles" and entry not in build.lowered.calls:
+                raise InputError(f"there is no entry '{entry}'. Give cycles for {' or '.join(build.lowered.calls)}.")
+            if not (kind == "ram" or (target in TIMING_MODELS if kind == "cycles" else can_emulate(target))):
+                raise InputError(f"{kind} cannot be measured for the target '{target}'. Leave that budget out.")
+        return limits
+
+
+def verify(
+    folder: str | Path,
+    seed: int = 1,
+    *,
+    data: str | Path | ArrayLike | None = None,
+    columns: Sequence[str] = (),
+    cc: str | None = None,
+    cflags: str | None = None,
+    cross_cc: str | None = None,
+    cross_cflags: str | None = None,
+    budget: Budget | None = None,
+    junit: str | Path | None = None,
+) -> dict[str, Any]:
+    """Check a folder on its golden vectors, on further inputs and on any recorded `data`; docs/verifying.md has more.
+
+    Raises CheckError with every check that failed, after writing `junit` if that is given.
+    """
+    build = Build.load(folder)
+    lowered, limits = build.lowered, (budget or Budget()).limits(build)
+    if junit is not None and Path(junit).suffix.lower() != ".xml":
+        raise InputError(f"'{junit}' is not the name of an XML file. End it with .xml.")
+    host, cross = user_host_compiler(cc, cflags), user_cross_compiler(lowered.target, cross_cc, cross_cflags)
+    names = lowered.calls["step"].inputs.names
+    recorded = [] if data is None else [stepped_through(lowered, read_inputs(data, columns, names))]
+
+    with ThreadPoolExecutor() as pool:
+        compiling, linking = pool.submit(build.host, host), pool.submit(build.link, cross) if cross else None
+        scripts = [build.golden, *recorded, *(exercise(lowered, seed + k) for k in range(RANDOM_SCRIPTS))]
+    checks = [compared(f"the host ({host.description})", compiling.result, scripts)]
+    if cross and linking:
+        place = f"an emulated {lowered.target} ({cross.description})"
+        checks.append(compared(place, lambda: EmulatedRunner(lowered, build.name, linking.result()), scripts))
+    places = [check.name for check in checks]
+    if limits and all(check.passed for check in checks):
+        checks += _within(build, limits, linking.result() if linking else None, scripts[: 1 + len(recorded)])
+    checks.append(check_tables(build))
+
+    if junit is not None:
+        write_whole(junit, junit_xml(build.name, checks))
+    require(checks)
+    return {"on": places, "calls": count_calls(scripts), "passed": [check.message for check in checks]}
+
+
+def _within(
+    build: Build, limits: Mapping[tuple[str, str], int], image: Image | None, scripts: Scripts
+) -> Iterator[Check]:
+    costs = [measure_costs(build.lowered, build.name, image, script) for script in scripts]
+    for (kind, entry), most in limits.items():
+        used = max(cost[kind].get(entry, 0) if entry else cost[kind] for cost in costs)
+        what = f"{entry} takes {used:,} modelled cycles" if entry else f"{kind} takes {used:,} bytes"
+        verdict = "within" if used <= most else "over"
+        yield Check(f"{kind} {entry}".strip(), used <= most, f"The C's {what}, {verdict} its budget of {most:,}.")
+
+
+def assert_verified(folder: str | Path, **options: Any) -> None:
+    """`verify` for pytest: a failed check is a failed assertion, with no traceback through trimtab."""
+    __tracebackhide__ = True
+    try:
+        verify(folder, **options)
+    except CheckError as error:
+        raise AssertionError(f"{folder}: {error}") from None
