@@ -1,24 +1,40 @@
 """Learners, filters and control laws: functions that build a Program."""
 
+from .dithering import dither
 from .ekf import Ekf
 from .estimator import Unknown, estimate_covariance, with_estimator
 from .gradient import Momentum, Window
 from .learner import Learner, with_learner
 from .lqi import Lqi, ScheduledLqi
 from .methods import learner_from
+from .online_models import GrayBox, linear_model, neural_model, quadratic_model
+from .pid import Pid, pid_controller
 from .reference_model import ReferenceModel
+from .spsa import Spsa, spsa_controller
+from .supervising import Trip, supervisor
 
 __all__ = [
     "Ekf",
+    "GrayBox",
     "Learner",
     "Lqi",
     "Momentum",
+    "Pid",
     "ReferenceModel",
     "ScheduledLqi",
+    "Spsa",
+    "Trip",
     "Unknown",
     "Window",
+    "dither",
     "estimate_covariance",
     "learner_from",
+    "linear_model",
+    "neural_model",
+    "pid_controller",
+    "quadratic_model",
+    "spsa_controller",
+    "supervisor",
     "with_estimator",
     "with_learner",
 ]

@@ -8,6 +8,11 @@ from .logs import write_log as write_log
 from .loop import Plant as Plant
 from .loop import Trace as Trace
 from .loop import closed_loop as closed_loop
+from .oven import CFRP as CFRP
+from .oven import SILICONE as SILICONE
+from .oven import Material as Material
+from .oven import Oven as Oven
+from .oven import ramp_and_hold as ramp_and_hold
 from .replay import Recording as Recording
 from .runners import Result as Result
 from .runners import Runner as Runner
