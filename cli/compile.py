@@ -54,6 +54,9 @@ def compile_command(
     stream: Annotated[int | None, Option(metavar="AXIS", help="Take a recurrent window one step at a time.")] = None,
     horizon: Annotated[int, Option(help="Steps for which a model with state is held to the tolerance.")] = 200,
     favour_size: Annotated[bool, Option("--favour-size", help="Smaller code at some cost in cycles.")] = False,
+    package: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Besides CMake: arduino, platformio, zephyr or esp-idf.")
+    ] = None,
     learn: Annotated[str | None, Option(metavar="METHOD", help="Add NAME_learn: ekf, momentum or window.")] = None,
     learn_layers: Annotated[str, Option(metavar="A,B", help="The layers that learn.")] = "",
     learn_ram: Annotated[int | None, Option(metavar="BYTES", help="RAM for learning.  [default: 32768]")] = None,
@@ -87,6 +90,7 @@ def compile_command(
         stream=stream,
         horizon=horizon,
         favour_size=favour_size,
+        package=[kind for text in package or () for kind in _items(text)],
         learn=learner_from({"method": learn, **tuning}) if learn else None,
     )
     print_report(build.report)

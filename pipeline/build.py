@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
 import zipfile
@@ -20,12 +21,15 @@ from ..codegen.graph import Array
 from ..codegen.lowered.blob import saved_weights
 from ..codegen.lowered.statements import Lowered
 from ..codegen.lowered.stored import from_stored, to_stored
+from ..runtime.board import BAUD, TIMEOUT, BoardRunner
 from ..runtime.emulator import Image
 from ..runtime.files import write_together
 from ..runtime.runners import EmulatedRunner, ExactRunner, HostRunner, ReferenceRunner
 from ..runtime.toolchain import Compiler, can_emulate
+from . import ownership
 from .equivalence import Calls
 from .options import Options
+from .packages import checked_packages, package_files
 from .prepare import prepare
 from .report import report_page
 
@@ -46,6 +50,11 @@ class Build:
     model: bytes  # the source ONNX, with any external data inside
     options: dict[str, Any]
     report: dict[str, Any] = field(default_factory=dict)
+    identity: str = ""  # of the C as it was generated; a board gives it to say what it runs
+
+    def __post_init__(self) -> None:
+        text = "".join(self.sources.values()).encode("utf-8", "surrogateescape")
+        self.identity = self.identity or hashlib.sha256(text).hexdigest()[:16]
 
     @cached_property
     def program(self) -> Program:
@@ -80,15 +89,29 @@ class Build:
     def emulated(self, compiler: Compiler | None = None, metered: bool = False) -> EmulatedRunner:
         return EmulatedRunner(self.lowered, self.name, (not compiler and self.image) or self.link(compiler), metered)
 
+    def board(self, port: str, baud: int = BAUD, timeout: float = TIMEOUT) -> BoardRunner:
+        """The board on a serial port, which runs this build's image from `trimtab firmware --serve`."""
+        return BoardRunner(self.lowered, self.identity, port, baud, timeout)
+
     def learned_model(self, blob: bytes) -> onnx.ModelProto:
         """The network with the weights that NAME_save wrote on a device."""
         states = [state for state in self.program.states if state.data.role == "weights"]
         return to_onnx(self.program, dict(zip(states, saved_weights(self.lowered, blob), strict=True)))
 
-    def save(self, folder: str | Path, plots: Mapping[str, Figure] | None = None) -> None:
-        """Write the folder whole, or leave it as it was. `plots` are for the report, by caption."""
+    def save(self, folder: str | Path, plots: Mapping[str, Figure] | None = None) -> list[Path]:
+        """Write the folder whole, or leave it as it was. `plots` are for the report, by caption.
+
+        Gives the package files that were left as they are, because a user wrote or edited them.
+        """
+        folder = Path(folder)
+        ours = check_writable(folder, self.name)
+        ours |= ownership.untouched(folder, (_manifest(folder) or {}).get("package_files"))
+        kinds = checked_packages(self.options.get("package", ()))
+        packaged = package_files(self.name, self.lowered, self.identity, kinds)
+        theirs = ownership.foreign(folder, packaged, ours)
+        packaged = {name: content for name, content in packaged.items() if name not in theirs}
         records, arrays = to_stored(self.lowered)
-        files = {name: text.encode() for name, text in self.sources.items()}
+        files = packaged | {name: text.encode() for name, text in self.sources.items()}
         files["report.json"] = json.dumps(self.report, indent=2).encode()
         files["report.html"] = report_page(self.report, plots or {}).encode()
         files[f"{STORE}/model.onnx"] = self.model
@@ -97,11 +120,11 @@ class Build:
         files[f"{STORE}/golden.npz"] = _archive(_golden_arrays(self.golden))
         manifest = {"format": FORMAT_VERSION, "name": self.name, "options": self.options}
         manifest["golden"] = [calls.function for calls in self.golden]
+        manifest |= {"identity": self.identity, "package_files": ownership.digests(packaged)}
         files[MANIFEST] = json.dumps(manifest, indent=2, default=lambda value: np.asarray(value).tolist()).encode()
-        ours = check_writable(Path(folder), self.name)
-        write_together({Path(folder, name): content for name, content in files.items()})
-        for name in ours - set(files):
-            Path(folder, name).unlink(missing_ok=True)
+        write_together({folder / name: content for name, content in files.items()})
+        ownership.remove(folder, ours - set(files))
+        return [folder / name for name in theirs]
 
     @classmethod
     def load(cls, folder: str | Path) -> Build:
@@ -124,6 +147,7 @@ class Build:
                 (store / "model.onnx").read_bytes(),
                 manifest["options"],
                 json.loads((folder / "report.json").read_bytes()),
+                bytes.fromhex(manifest.get("identity", "")).hex(),
             )
         except (OSError, ValueError, KeyError, IndexError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"the build folder '{folder}' is damaged ({error}). Compile the model again.") from None

@@ -60,5 +60,6 @@ def compile_model(
     costs = measure_costs(build.lowered, name, build.image, build.golden)
     build.report = compile_report(name, search, choice, prepared.import_check, checked, costs)
     if folder is not None:
-        build.save(folder)
+        for path in build.save(folder):
+            progress(f"Leaving {path} as it is: trimtab did not write it, or it has been edited")
     return build

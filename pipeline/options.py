@@ -14,6 +14,7 @@ from ..blocks import Learner, learner_from
 from ..codegen import InputError
 from ..codegen.sampling import HORIZON
 from ..codegen.targets import DEFAULT_TARGET, target_named
+from .packages import checked_packages
 
 PRECISIONS = ("auto", "int16", "int32", "float32")
 DEFAULT_TOLERANCE = 0.001
@@ -38,9 +39,11 @@ class Options:
     horizon: int = HORIZON
     learn: Learner | str | Mapping[str, Any] | None = None
     favour_size: bool = False
+    package: str | Sequence[str] = ()
 
     def __post_init__(self) -> None:
         target_named(self.target)
+        checked_packages(self.package)
         if self.precision not in PRECISIONS:
             raise InputError(f"there is no precision '{self.precision}'. Choose one of {', '.join(PRECISIONS)}.")
         if self.learn:

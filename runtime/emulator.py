@@ -17,7 +17,7 @@ from unicorn import arm_const, riscv_const
 from ..codegen import CheckError
 from ..firmware_templates import render
 from .timing import TIMING_MODELS
-from .toolchain import Compiler, cross_compiler
+from .toolchain import ONLY_WHAT_IS_USED, Compiler, cross_compiler
 
 FLASH, RAM, REGION = 0x1000_0000, 0x2000_0000, 0x400_0000
 STACK_TOP, STACK_BYTES, RETURN = RAM + REGION, 0x1_0000, FLASH + REGION - 16
@@ -51,13 +51,7 @@ class Image:
         """Only what the root functions use is kept."""
         compiler = compiler or cross_compiler(target)
         script = render("image.ld.j2", roots=roots, flash=FLASH, ram=RAM)
-        arguments = [
-            "-ffunction-sections",
-            "-fdata-sections",
-            "-Wl,--gc-sections",
-            f"-Wl,-e,{roots[0]}",
-            "-Wl,-T,image.ld",
-        ]
+        arguments = [*ONLY_WHAT_IS_USED, f"-Wl,-e,{roots[0]}", "-Wl,-T,image.ld"]
         with compiler.build({**files, "image.ld": script}, arguments) as path, path.open("rb") as file:
             elf = ELFFile(file)
             placed = [s for s in elf.iter_sections() if s["sh_flags"] & SH_FLAGS.SHF_ALLOC and s["sh_size"]]

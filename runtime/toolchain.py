@@ -15,6 +15,8 @@ from pathlib import Path
 from ..codegen import CheckError
 
 ZIG = (sys.executable, "-m", "ziglang", "cc")
+ONLY_WHAT_IS_USED = ("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections")
+PRINTED = "printed.txt"  # beside what `build` gives: the tools' standard output
 _ARM = "arm-none-eabi-gcc -mthumb"
 _HARD_FLOAT = "-mfloat-abi=hard -mfpu"
 # For each target: the GNU command, and zig's flags.
@@ -50,8 +52,12 @@ class Compiler:
         return replace(self, flags=flags)
 
     @property
+    def is_zig(self) -> bool:
+        return self.command[: len(ZIG)] == ZIG
+
+    @property
     def description(self) -> str:
-        zig = self.command[: len(ZIG)] == ZIG
+        zig = self.is_zig
         name = "zig clang" if zig else Path(self.command[0]).name
         return f"{name} {_version(ZIG if zig else self.command[:1])} {' '.join(self.flags)}"
 
@@ -67,6 +73,7 @@ class Compiler:
             if result.returncode:
                 messages = "\n".join(result.stderr.strip().splitlines()[:20])
                 raise CheckError(f"the C does not build with {self.description}:\n{messages}")
+            Path(folder, PRINTED).write_text(result.stdout, encoding="utf-8")
             yield Path(folder, "linked.out")
 
 
