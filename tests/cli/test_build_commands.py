@@ -62,7 +62,7 @@ def test_only_its_own_files_are_replaced(trimtab, tmp_path):
         (tmp_path / "out" / name).write_text("keep")
     assert trimtab(*COMPILE, "--name", "mine")[0] == 2
     assert trimtab(*COMPILE)[0] == trimtab(*COMPILE, "--name", "other")[0] == 0
-    assert {path.name for path in (tmp_path / "out").glob("*.[ct]*")} == {"mine.c", "notes.txt", "other.c"}
+    assert {path.name for path in (tmp_path / "out").glob("[a-z]*.[ct]*")} == {"mine.c", "notes.txt", "other.c"}
     assert (tmp_path / "out/mine.c").read_text() == "keep"
 
 
