@@ -93,7 +93,8 @@ def take(source: Node, positions: ArrayLike) -> Node:
         places = spans(source.operands)
         owner = np.searchsorted([span.stop for span in places], index, side="right")
         runs = np.split(np.arange(index.size), np.flatnonzero(np.diff(owner)) + 1)
-        if len(runs) <= len(places):
+        # Pieces that are broadcast would each be copied out at their full size.
+        if len(runs) <= (len(places) if index.size <= source.size else 1):
             owners = [int(owner[run[0]]) for run in runs]
             return concat(
                 [take(source.operands[k], index[run] - places[k].start) for k, run in zip(owners, runs, strict=True)]

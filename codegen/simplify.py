@@ -63,6 +63,7 @@ class _Rewriter:
             op.ADD: [self._fold_into_rows, self._join_layers, self._merge_constants],
             op.MULTIPLY: [self._fold_into_rows, self._merge_constants, self._find_silu],
             op.DENSE: [self._fold_into_columns],
+            op.ROW_SUM: [self._skip_zero_terms],
         }
         for rule in rules.get(node.operation, []):
             if better := rule(node):
@@ -132,6 +133,20 @@ class _Rewriter:
             if a.operands == b.operands:
                 return op.dense(a.operands[0], a.data.weights + b.data.weights, bias)
             return op.dense(op.concat([*a.operands, *b.operands]), np.hstack([a.data.weights, b.data.weights]), bias)
+
+    def _skip_zero_terms(self, node: Node) -> Node | None:
+        """One row of a Jacobian leaves sums in which most terms are multiplied by zero."""
+        (terms,), order = node.operands, np.arange(node.operands[0].size).reshape(node.size, -1)
+        if terms.operation is op.TAKE:
+            (terms,), order = terms.operands, terms.data.reshape(order.shape)
+        if terms.operation is not op.MULTIPLY or not op.is_constant(terms.operands[1]):
+            return None
+        zero = terms.operands[1].data[order] == 0
+        width = max(1, int((~zero).sum(axis=1).max()))
+        if width == order.shape[1]:
+            return None
+        kept = np.take_along_axis(order, np.argsort(zero, axis=1, kind="stable")[:, :width], axis=1)
+        return op.row_sum(op.multiply(*(op.take(operand, kept) for operand in terms.operands)), width)
 
     def _find_silu(self, node: Node) -> Node | None:
         for x, gate in node.operands, node.operands[::-1]:

@@ -16,6 +16,7 @@ from ..lowered.scalar import INT32_MAX, apply, confined, literal, load, uniform
 from ..lowered.statements import Expr
 from . import fixed_curves
 from .formats import NARROW_BITS, SMALLEST_SCALE, WIDE_BITS, Coded, Format, Want, grid
+from .products import summed_products
 from .sums import CAPACITY, FixedLayer, LearnedLayer, Scaled, Summand, accumulate
 from .walk import Lowering
 
@@ -211,6 +212,11 @@ class FixedLowering(Lowering):
         x = node.operands[0]
         width = x.size // node.size
         wide = self.is_wide(node) or width > 4
+        product = x not in self.held and x.operation is op.MULTIPLY and not _is_affine(x)
+        if product and self.is_wide(node) and not self.is_whole(node):
+            self.held.update({operand: self.hold(operand, WIDE) for operand in dict.fromkeys(x.operands)})
+            if total := summed_products(self, node, *(self.held[operand] for operand in x.operands)):
+                return total
         term = Scaled(self.value(x, WIDE if self.is_wide(node) else NARROW), np.ones(x.size), wide)
         step = term.reach.magnitude.reshape(-1, width).sum(axis=1) / (CAPACITY - width * term.slack)
         step = np.maximum(step, term.finest.reshape(-1, width).max(axis=1)) + SMALLEST_SCALE
