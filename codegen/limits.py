@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import numpy as np
 
@@ -18,6 +18,7 @@ BOX_MARGIN = 1.1
 LEARNING_MARGIN = 8.0  # learning has 32 bits, and must go on working wherever it takes the weights
 POLE_MARGIN = 4.0  # toward a pole the margin is a ratio
 NEAR_POLE = 1e-5  # of an argument's largest size
+UNBOUNDED = 1e30
 NOISE = 2.0**-10  # of what a value is made from: rounding alone may move it this far
 
 _PASS_THROUGH = (op.TAKE, op.CONCAT, op.WINDOW, op.MAXIMUM, op.MINIMUM, op.WHERE, op.GREATER, op.EQUAL, op.CONSTANT)
@@ -47,7 +48,7 @@ def settle_limits(
         for node, values in seen.items()
     }
     entries = program.entries.values()
-    learning = {node for entry in entries if entry.target for node in entry.nodes} - set(program.step.nodes)
+    learning = {node for entry in entries if entry.learns for node in entry.nodes} - set(program.step.nodes)
     wanted |= {node: seen[node].widened(LEARNING_MARGIN) for node in learning if node in seen and node.operands}
     nodes = list(dict.fromkeys(node for entry in entries for node in (*entry.arguments, *entry.updates, *entry.nodes)))
     feeds = [(state, update) for entry in entries for state, update in entry.updates.items() if not state.data.range]
@@ -57,17 +58,65 @@ def settle_limits(
             kept[carried] = kept[carried].hull(wanted[update])
             feeds.append((carried, update))
 
-    limits, domains = _propagate(nodes, seen, wanted, kept)
+    proved = _reading_weights(program)
+    kept |= _proved_carried(nodes, proved, _propagate(nodes, seen, wanted, kept, set())[0]) if proved else {}
+
+    limits, domains = _propagate(nodes, seen, wanted, kept, proved)
     # What is kept needs room for the rounding of its update, even if it never moves.
     for variable, update in feeds:
         if variable in kept and update in limits:
             still = kept[variable].radius < limits[update].radius / 64
             kept[variable] = Interval(*np.where(still, kept[variable].hull(limits[update]), kept[variable]))
-    return _propagate(nodes, seen, wanted, kept) if feeds else (limits, domains)
+    return _propagate(nodes, seen, wanted, kept, proved) if feeds else (limits, domains)
+
+
+def _reading_weights(program: Program) -> set[Node]:
+    """What a step computes from learned weights, other than through their layers: a derivative, for one.
+
+    Samples near the factory weights say little of these values, so they are given all that is possible.
+    """
+    found: set[Node] = set()
+    nodes = [node for entry in program.signal_entries.values() for node in entry.nodes]
+    weights = {state for state in program.states if state.data.role == "weights"}
+    sources = {n: n.operands[:1] if n.operation is op.LEARNED_DENSE else n.operands for n in nodes}
+    for loop in (node for node in nodes if node.operation is op.LOOP):
+        sources |= {carried: tuple(feeds) for carried, *feeds in zip(*loop.data.split(loop.operands)[:3], strict=True)}
+    count = -1
+    while count < (count := len(found)):
+        found.update(node for node in nodes if any(s in found or s in weights for s in sources[node]))
+    return found
+
+
+def _proved_carried(nodes: list[Node], proved: Set[Node], limits: Mapping[Node, Interval]) -> dict[Node, Interval]:
+    """The carried values that stay bounded from any start, as one does whose update is clipped."""
+    loose = {node: Interval(*np.outer([-UNBOUNDED, UNBOUNDED], np.ones(node.size))) for node in proved}
+    bounds, carried = dict(limits) | loose, {}
+    for node in (node for node in nodes if node in proved):
+        if node.operation is op.LOOP:
+            for value, *feeds in zip(*node.data.split(node.operands)[:3], strict=True):
+                reach = bounds[feeds[0]].hull(bounds[feeds[1]])
+                if value in proved and reach.magnitude.max() < UNBOUNDED**0.5:
+                    carried[value] = reach
+        elif node.operation is op.PART and node.operands[0].operation is op.LOOP:
+            bounds[node] = _of_part(node, bounds | carried)
+        elif node.operation.bounds and node.operation is not op.PART:
+            with np.errstate(all="ignore"):
+                possible = np.nan_to_num(_possible(node, bounds), nan=np.inf)
+            bounds[node] = Interval(*np.clip(possible, -UNBOUNDED, UNBOUNDED))
+    return carried
+
+
+def _of_part(node: Node, limits: Mapping[Node, Interval]) -> Interval:
+    carried, _, _, emitted = node.operands[0].data.split(node.operands[0].operands)
+    return Interval(*(np.resize(side, node.size) for side in limits[[*carried, *emitted][node.data.number]]))
 
 
 def _propagate(
-    nodes: list[Node], seen: Mapping[Node, Interval], wanted: Mapping[Node, Interval], kept: Mapping[Node, Interval]
+    nodes: list[Node],
+    seen: Mapping[Node, Interval],
+    wanted: Mapping[Node, Interval],
+    kept: Mapping[Node, Interval],
+    proved: Set[Node],
 ) -> tuple[dict[Node, Interval], dict[Node, Interval]]:
     limits: dict[Node, Interval] = {}
     domains: dict[Node, Interval] = {}
@@ -81,15 +130,16 @@ def _propagate(
         elif node not in seen or node.operation is op.LOOP:
             continue
         elif node.operation is op.PART:
-            carried, _, _, emitted = node.operands[0].data.split(node.operands[0].operands)
-            source = limits[[*carried, *emitted][node.data.number]]
-            limits[node] = Interval(*(np.resize(side, node.size) for side in source))
+            limits[node] = _of_part(node, limits)
         elif node.operation is CURVE:
-            domains[node] = _domain(node, seen[node.operands[0]], limits)
-            limits[node] = _of_curve(node, wanted[node], node.data.image(domains[node]))
+            reach = limits[node.operands[0]]
+            sure = node in proved and not (node.data.has_pole and np.any(reach.low * reach.high <= 0))
+            domains[node] = _domain(node, reach if sure else seen[node.operands[0]], limits)
+            image = node.data.image(domains[node])
+            limits[node] = _of_curve(node, image if sure else wanted[node], image)
         else:
             possible = _possible(node, limits)
-            exact = follows_operands(node) or _is_gated(node, limits)
+            exact = node in proved or follows_operands(node) or _is_gated(node, limits)
             limits[node] = possible if exact else _padded(wanted[node], possible)
     return limits, domains
 

@@ -109,6 +109,10 @@ class Entry:
         """Whether this is a learner or a filter, which is judged by what it predicts and not held to a tolerance."""
         return self.target is not None or any(state.data.role != "state" for state in self.updates)
 
+    @property
+    def learns(self) -> bool:
+        return any(state.data.role == "weights" for state in self.updates)
+
     @cached_property
     def nodes(self) -> list[Node]:
         return schedule(self.roots)
