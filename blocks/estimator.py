@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 
 from ..codegen import InputError, Program, named
 from ..codegen import operations as op
-from ..codegen.calibrate import Calibration, calibrate
+from ..codegen.calibrate import calibrate
 from ..codegen.calling import substituted
-from ..codegen.derive import pull_back
 from ..codegen.graph import Array, Interval, Node, schedule
 from ..codegen.kalman import Measurement, Transition, fixed, floating, kalman_predict, kalman_update
 from ..codegen.programs import Entry, Signal, variable
+from .slopes import slopes
 
 MOST_UNKNOWNS = 64
 FINEST_NOISE = 1e-7  # of a sensor's range; 32 bits resolve no more
@@ -60,7 +60,7 @@ def with_estimator(
     outputs = {signal.name: node for signal, node in model.step.outputs.items()}
     if left_out := [state.data.name for state in model.states if state.data.name not in unknowns]:
         raise InputError(f"the model's state '{left_out[0]}' must be estimated too. List it among the unknowns.")
-    originals = [_named(name, variables, "input or state") for name in unknowns]
+    originals = [looked_up(name, variables, "input or state") for name in unknowns]
     estimates = [
         _estimate(node.data, calibration.range_of(node), unknown)
         for node, unknown in zip(originals, unknowns.values(), strict=True)
@@ -71,20 +71,21 @@ def with_estimator(
     estimated = dict(zip(originals, estimates, strict=True))
     drifts, deviations, following = [], [], []
     for (name, unknown), (node, estimate) in zip(unknowns.items(), estimated.items(), strict=True):
-        drifts.append(_figures(unknown.drift, estimate.size, f"the drift of '{name}'", zero=True))
+        drifts.append(checked_figures(unknown.drift, estimate.size, f"the drift of '{name}'", zero=True))
         deviation = estimate.data.range.radius / 2 if unknown.deviation is None else unknown.deviation
-        deviations.append(_figures(deviation, estimate.size, f"the deviation of '{name}'"))
-        later = _named(unknown.next, outputs, "output") if unknown.next else model.step.updates.get(node, node)
+        deviations.append(checked_figures(deviation, estimate.size, f"the deviation of '{name}'"))
+        later = looked_up(unknown.next, outputs, "output") if unknown.next else model.step.updates.get(node, node)
         if later.size != node.size:
             raise InputError(f"'{name}' has {node.size} elements, but '{unknown.next}' has {later.size}.")
         following += substituted([later], estimated)
     drift, deviation = (np.minimum(np.concatenate(figures) / radius, 1) for figures in (drifts, deviations))
 
     labelled = {name: node.data for name, node in variables.items()} | {s.name: s for s in model.step.outputs}
-    sensed = [_named(name, {**variables, **outputs}, "output or unknown") for name in sensors]
+    sensed = [looked_up(name, {**variables, **outputs}, "output or unknown") for name in sensors]
     samples = [_sample(labelled[name], calibration.range_of(n)) for name, n in zip(sensors, sensed, strict=True)]
     noises = [
-        _figures(sensors[name], n.size, f"the noise of '{name}'") for name, n in zip(sensors, sensed, strict=True)
+        checked_figures(sensors[name], n.size, f"the noise of '{name}'")
+        for name, n in zip(sensors, sensed, strict=True)
     ]
     noise = np.maximum(np.concatenate(noises), FINEST_NOISE * np.hstack([s.data.range.radius for s in samples]))
     (expected,) = substituted([op.concat(sensed)], estimated)
@@ -121,13 +122,13 @@ def estimate_covariance(program: Program, state: Mapping[str, Array]) -> Array:
     return np.asarray(unpack(factors, len(radius)) * np.outer(radius, radius))
 
 
-def _named(name: str, offered: Mapping[str, Node], kind: str) -> Node:
+def looked_up(name: str, offered: Mapping[str, Node], kind: str) -> Node:
     if name not in offered:
         raise InputError(f"the model has no {kind} '{name}'. Choose among {', '.join(map(repr, offered))}.")
     return offered[name]
 
 
-def _figures(given: ArrayLike, size: int, what: str, zero: bool = False) -> Array:
+def checked_figures(given: ArrayLike, size: int, what: str, zero: bool = False) -> Array:
     figures = np.ravel(np.asarray(given, np.float64))
     if len(figures) not in (1, size) or not np.all(np.isfinite(figures) & (figures >= 0 if zero else figures > 0)):
         raise InputError(f"{what} must be {'zero or ' * zero}positive: one figure, or one for each of {size}.")
@@ -155,13 +156,8 @@ def _used(model: Program, roots: Sequence[Node]) -> tuple[Node, ...]:
 
 def _jacobian(values: Node, units: Array, unknowns: Sequence[Node], radius: Array) -> tuple[list[Node], Array]:
     """The rows in the filter's units, and which entries are not proved to be zero throughout the ranges."""
-    variables = [node for node in schedule([values, *unknowns]) if node.operation is op.VARIABLE]
-    proof = Calibration(limits={node: node.data.range for node in variables})
     rows, nonzero = [], []
-    for seed in np.diag(1 / units):
-        row = op.affine(op.concat(pull_back(values, op.constant(seed), unknowns)), radius)
-        with np.errstate(all="ignore"):
-            low, high = [proof.range_of(node) for node in schedule([row])][-1]
+    for row, (low, high) in slopes(values, units, unknowns, radius):
         known = low == high
         if known.any():  # taken one by one, so that no work is left that only fed a known entry
             row = op.concat([op.constant(low[k]) if known[k] else op.take(row, [k]) for k in range(row.size)])
