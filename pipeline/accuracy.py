@@ -16,6 +16,7 @@ from ..codegen.reference import Reference
 
 EFFORT = 6e8  # multiply-adds, which bounds the number of samples for a large model
 CHUNK = 512
+BINS = 40
 STRETCH = 1.5  # real inputs reach this far beyond recorded ones
 FINEST_SPAN = 2.0**-12  # of the size that an output can reach: 0.1% of that is about what float32 can resolve
 LEAST_MOVEMENT = 2.0**-7  # of how far it can move: for one that the samples leave saturated
@@ -31,6 +32,9 @@ class Errors:
     span: Array
     samples: int
     saturated: int
+    of_calls: Array  # each call's worst share, in no order
+    by_level: Array  # the worst share in each of BINS slices of an output's usual values, lowest first
+    by_step: Array  # and at each call of a run
 
     @property
     def share(self) -> float:
@@ -129,20 +133,26 @@ class Trial:
     def measure(self, lowered: Lowered, briefly: bool = False) -> Errors:
         """Through encode, the entry and decode, as firmware would. A brief measure serves to compare choices."""
         exact, worst, samples, saturated = Exact(lowered), np.zeros(len(self.names)), 0, 0
+        of_calls, by_level, by_step = [], np.zeros(BINS), np.zeros(max(map(len, self._scripts)))
         lanes = max(48, int(EFFORT / 16 / work(self.program.step))) if briefly else None
         for script, answers in zip(self._scripts[: 1 if briefly else None], self._expected, strict=False):
             exact.reset()
-            for (name, arguments), expected in zip(script[: 40 if briefly else None], answers, strict=False):
+            for step, (name, arguments) in enumerate(script[: 40 if briefly else None]):
                 call, columns = lowered.calls[name], self._columns[name]
-                arguments, expected = arguments[:lanes], expected[:lanes]
+                arguments, expected = arguments[:lanes], answers[step][:lanes]
                 codes, status = exact.call(name, exact.call(call.encoders[0], arguments)[0])
                 samples, saturated = samples + len(status), saturated + int(np.sum(status & Status.SATURATED))
                 if call.decoder:
                     outside = np.abs(expected - np.clip(expected, *self._usual.at(columns)))
                     size = np.maximum(self.span[columns], outside / FAR_OUTSIDE)
                     error = np.nan_to_num(np.abs(exact.call(call.decoder, codes)[0] - expected) / size, nan=np.inf)
-                    worst[columns] = np.maximum(worst[columns], np.where(np.isnan(expected), 0, error).max(axis=0))
-        return Errors(worst, self.span, samples, saturated)
+                    error[np.isnan(expected)] = 0
+                    worst[columns] = np.maximum(worst[columns], error.max(axis=0))
+                    levels = np.nan_to_num((expected - self._usual.low[columns]) / self.span[columns])
+                    np.maximum.at(by_level, np.clip(BINS * levels, 0, BINS - 1).astype(int), error)
+                    of_calls.append(error.max(axis=1))
+                    by_step[step] = max(by_step[step], error.max())
+        return Errors(worst, self.span, samples, saturated, np.concatenate(of_calls), by_level, by_step)
 
 
 def _spread_over(rows: Array, count: int, rng: np.random.Generator) -> Array:

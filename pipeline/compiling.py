@@ -15,6 +15,7 @@ from .build import Build, check_writable
 from .checks import check_runners
 from .costs import measure_costs
 from .equivalence import exercise
+from .layer_costs import layer_costs
 from .options import DEFAULT_TOLERANCE, Options, parse_tolerance
 from .precision import PrecisionSearch
 from .prepare import Source, prepare
@@ -58,7 +59,10 @@ def compile_model(
     build.program = analysis.program
     checked = check_runners(build, [build.golden])
     costs = measure_costs(build.lowered, name, build.image, build.golden)
-    build.report = compile_report(name, search, choice, prepared.import_check, checked, costs)
+    by_layer = layer_costs(build, analysis.layers.names)
+    build.report = compile_report(name, search, choice, prepared.import_check, checked, costs, by_layer)
+    hashed = {file: text.encode() for file, text in sources.items()} | {"the model": model}
+    build.report["hashes"] = {what: hashlib.sha256(content).hexdigest() for what, content in hashed.items()}
     if folder is not None:
         for path in build.save(folder):
             progress(f"Leaving {path} as it is: trimtab did not write it, or it has been edited")

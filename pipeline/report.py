@@ -14,6 +14,7 @@ from ..blocks import learner_from
 from ..codegen import operations as op
 from ..codegen.lowered.statements import KalmanUpdate, Port, flattened
 from ..firmware_templates import render
+from .accuracy import BINS, Errors
 from .precision import Choice, PrecisionSearch, percent
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def compile_report(
     import_check: dict[str, Any],
     equivalence: dict[str, Any],
     costs: dict[str, Any],
+    by_layer: Mapping[str, Mapping[str, int | None]],
 ) -> dict[str, Any]:
     program, errors, step = search.analysis.program, choice.errors, choice.lowered.calls["step"]
     assert step.outputs
@@ -52,6 +54,7 @@ def compile_report(
             "samples": errors.samples,
             "saturated_samples": errors.saturated,
             "horizon": search.options.horizon if program.has_memory else None,
+            "plots": _error_plots(errors, program.has_memory),
             "import": import_check,
             "equivalence": equivalence,
         },
@@ -61,9 +64,18 @@ def compile_report(
             signal | {"span": float(span), "error": float(share)}
             for signal, span, share in zip(_signals(step.outputs), errors.span, errors.shares, strict=False)
         ],
-        "layers": layers,
+        "layers": [layer | {**by_layer[layer["name"]]} for layer in layers],
         "learning": _learning(search, choice),
     }
+
+
+def _error_plots(errors: Errors, has_memory: bool) -> dict[str, list[float]]:
+    """The worst error, as a share of span, in each slice of the calls."""
+    plots = {"rank": np.quantile(errors.of_calls, np.arange(1, BINS + 1) / BINS), "level": errors.by_level}
+    if has_memory:
+        steps = np.array_split(errors.by_step, min(BINS, len(errors.by_step)))
+        plots["step"] = np.array([part.max() for part in steps])
+    return {name: [float(f"{share:.3g}") for share in shares] for name, shares in plots.items()}
 
 
 def _proved(choice: Choice, tolerance: float) -> list[str]:
@@ -109,7 +121,9 @@ def _learning(search: PrecisionSearch, choice: Choice) -> dict[str, Any] | None:
 
 def report_page(report: Mapping[str, Any], plots: Mapping[str, Figure]) -> str:
     images = {caption: embedded(figure) for caption, figure in plots.items()}
-    return render("report.html.j2", **{"metrics": {}, "summary": "", **report}, plots=images, percent=percent)
+    return render(
+        "report.html.j2", **{"metrics": {}, "summary": "", "hashes": {}, **report}, plots=images, percent=percent
+    )
 
 
 def embedded(figure: Figure) -> str:

@@ -39,6 +39,7 @@ class Image:
     sections: dict[int, bytes]  # by address
     symbols: dict[str, int]
     static_ram: int
+    elf: bytes
 
     @property
     def flash(self) -> int:
@@ -51,7 +52,7 @@ class Image:
         """Only what the root functions use is kept."""
         compiler = compiler or cross_compiler(target)
         script = render("image.ld.j2", roots=roots, flash=FLASH, ram=RAM)
-        arguments = [*ONLY_WHAT_IS_USED, f"-Wl,-e,{roots[0]}", "-Wl,-T,image.ld"]
+        arguments = [*ONLY_WHAT_IS_USED, f"-Wl,-e,{roots[0]}", "-Wl,-T,image.ld", "-g1"]
         with compiler.build({**files, "image.ld": script}, arguments) as path, path.open("rb") as file:
             elf = ELFFile(file)
             placed = [s for s in elf.iter_sections() if s["sh_flags"] & SH_FLAGS.SHF_ALLOC and s["sh_size"]]
@@ -62,6 +63,7 @@ class Image:
                 {s["sh_addr"]: s.data() for s in placed if s["sh_type"] != "SHT_NOBITS"},
                 {symbol.name: symbol["st_value"] for symbol in table if symbol["st_shndx"] != "SHN_UNDEF"},
                 sum(s["sh_size"] for s in placed if s["sh_addr"] >= RAM),
+                path.read_bytes(),
             )
 
 
@@ -102,7 +104,7 @@ class Core:
         self.machine.mem_map(RAM, REGION, unicorn.UC_PROT_READ | unicorn.UC_PROT_WRITE)
         for address, data in image.sections.items():
             self.machine.mem_write(address, data)
-        self._model = TIMING_MODELS.get(image.target)
+        self.model = TIMING_MODELS.get(image.target)
         self._block_costs: dict[tuple[int, int], tuple[int, int]] = {}
         self._visits: Counter[tuple[int, int]] = Counter()
         self._taken = self._next = self._depth = 0
@@ -154,18 +156,19 @@ class Core:
         self.machine.mem_write(address, data)
 
     def _cost(self) -> Cost:
-        costs = [(self._block_cost(*block), visits) for block, visits in self._visits.items()]
+        costs = [(self.block_cost(*block), visits) for block, visits in self._visits.items()]
         instructions, cycles = (sum(cost[k] * visits for cost, visits in costs) for k in (0, 1))
         touched = len(self.read(STACK_TOP - STACK_BYTES, STACK_BYTES).lstrip(_PAINT))
         return Cost(
-            instructions, cycles + self._taken * self._model.refill if self._model else None, max(touched, self._depth)
+            instructions, cycles + self._taken * self.model.refill if self.model else None, max(touched, self._depth)
         )
 
-    def _block_cost(self, address: int, size: int) -> tuple[int, int]:
+    def block_cost(self, address: int, size: int) -> tuple[int, int]:
+        """The instructions and the modelled cycles of straight code."""
         if (address, size) not in self._block_costs:
             code = list(self._decoder.disasm_lite(self.read(address, size), address))
             if sum(length for _, length, _, _ in code) != size:
                 raise CheckError(f"cannot decode the instructions at {address:#x} to count them.")
-            cycles = self._model.block(instruction[2:] for instruction in code) if self._model else 0
+            cycles = self.model.block(instruction[2:] for instruction in code) if self.model else 0
             self._block_costs[address, size] = len(code), cycles
         return self._block_costs[address, size]

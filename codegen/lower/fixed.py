@@ -42,11 +42,7 @@ class FixedLowering(Lowering):
         self.held[node] = coded
 
     def format_for(self, node: Node, values: Interval, like: Node) -> Format:
-        want = WIDE if self.is_wide(like) else NARROW
-        if self.is_whole(node):  # its codes cannot fill the type, and a sum must not leave room as if they did
-            bits = min(want.bits, int(values.magnitude.max() + 1).bit_length())
-            return Format.integer(values, Want(bits), whole=True)._replace(dtype=want.dtype)
-        return Format.integer(values, want)
+        return Format.integer(values, WIDE if self.is_wide(like) else NARROW, self.is_whole(node))
 
     def want_of(self, node: Node) -> Want:
         wants = list(self._wishes(node)) or [NARROW]

@@ -90,8 +90,8 @@ class Format(NamedTuple):
     @classmethod
     def integer(cls, values: Interval, want: Want, whole: bool = False, declared: bool = False) -> Format:
         scale, offset = grid(values, want, whole)
-        # Whole numbers only add exactly while the largest codes that they could have leave room for the sum.
-        spare = max(NARROW_BITS, int(values.magnitude.max()).bit_length() + 4) if whole else want.bits
+        # Whole numbers cannot fill their type, and a sum would lose bits if it left room as if they did.
+        spare = int(values.magnitude.max()).bit_length() + 4 if whole else want.bits
         top = np.full(len(scale), 2 ** min(want.bits, spare) - 1)
         limits = Interval(*np.rint((np.array(values) - offset) / scale)) if declared else Interval(-top - 1, top)
         return cls(want.dtype, scale, offset, limits, declared)
