@@ -34,6 +34,9 @@ def verify(
     max_ram: Annotated[int | None, Option(metavar="BYTES", help="A budget, without the stack.")] = None,
     max_stack: Annotated[int | None, Option(metavar="BYTES", help="A budget.")] = None,
     junit: Annotated[Path | None, Option(metavar="FILE.xml", help="Write each check's result as JUnit XML.")] = None,
+    port: Annotated[str | None, Option(help="The serial port of a board to check too.")] = None,
+    baud: Annotated[int, Option(help="The port's speed.")] = 115_200,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="How long the board may take to answer.")] = 5.0,
 ) -> None:
     """Check a folder's C against its stored reference, bit for bit, and against budgets."""
     from .. import pipeline
@@ -49,6 +52,9 @@ def verify(
         cross_cflags=cross_cflags,
         budget=pipeline.Budget(dict(map(_cycle_budget, max_cycles or ())), max_flash, max_ram, max_stack),
         junit=junit,
+        port=port,
+        baud=baud,
+        timeout=timeout,
     )
     print("\n".join(checked["passed"]))
 

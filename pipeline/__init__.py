@@ -3,6 +3,7 @@
 from .benching import bench
 from .build import Build
 from .compiling import compile_model
+from .firmware import Firmware, build_firmware
 from .gate import Budget, assert_verified, verify
 from .options import Options
 from .replaying import replay
@@ -11,10 +12,12 @@ from .simulate import Simulation, simulate
 __all__ = [
     "Budget",
     "Build",
+    "Firmware",
     "Options",
     "Simulation",
     "assert_verified",
     "bench",
+    "build_firmware",
     "compile_model",
     "replay",
     "simulate",

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from ..codegen import CheckError, InputError
+from ..runtime.board import BAUD, TIMEOUT, BoardRunner
 from ..runtime.emulator import Image
 from ..runtime.files import write_whole
 from ..runtime.runners import EmulatedRunner
@@ -65,6 +68,9 @@ def verify(
     cross_cflags: str | None = None,
     budget: Budget | None = None,
     junit: str | Path | None = None,
+    port: str | None = None,
+    baud: int = BAUD,
+    timeout: float = TIMEOUT,
 ) -> dict[str, Any]:
     """Check a folder on its golden vectors, on further inputs and on any recorded `data`; docs/verifying.md has more.
 
@@ -89,6 +95,9 @@ def verify(
     if limits and all(check.passed for check in checks):
         checks += _within(build, limits, linking.result() if linking else None, scripts[: 1 + len(recorded)])
     checks.append(check_tables(build))
+    if port is not None:
+        places.append(f"the board on '{port}'")
+        checks += _on_board(places[-1], lambda: build.board(port, baud, timeout), scripts, limits)
 
     if junit is not None:
         write_whole(junit, junit_xml(build.name, checks))
@@ -102,9 +111,25 @@ def _within(
     costs = [measure_costs(build.lowered, build.name, image, script) for script in scripts]
     for (kind, entry), most in limits.items():
         used = max(cost[kind].get(entry, 0) if entry else cost[kind] for cost in costs)
-        what = f"{entry} takes {used:,} modelled cycles" if entry else f"{kind} takes {used:,} bytes"
-        verdict = "within" if used <= most else "over"
-        yield Check(f"{kind} {entry}".strip(), used <= most, f"The C's {what}, {verdict} its budget of {most:,}.")
+        yield _budgeted(f"{kind} {entry}".strip(), used, most, "modelled cycles" if entry else "bytes", entry or kind)
+
+
+def _on_board(
+    place: str, connect: Callable[[], BoardRunner], scripts: Scripts, limits: Mapping[tuple[str, str], int]
+) -> list[Check]:
+    """Budgets of cycles are held against the board's own counter too."""
+    with ExitStack() as connection:
+        board = cache(lambda: connection.enter_context(connect()))
+        checks = [compared(place, board, scripts)]
+        for entry, counts in board().cycles.items() if checks[0].passed else ():
+            if (most := limits.get(("cycles", entry))) is not None:
+                checks.append(_budgeted(f"cycles {entry} on the board", max(counts), most, f"cycles on {place}", entry))
+    return checks
+
+
+def _budgeted(name: str, used: int, most: int, unit: str, what: str) -> Check:
+    verdict = "within" if used <= most else "over"
+    return Check(name, used <= most, f"The C's {what} takes {used:,} {unit}, {verdict} its budget of {most:,}.")
 
 
 def assert_verified(folder: str | Path, **options: Any) -> None:

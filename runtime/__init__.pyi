@@ -1,3 +1,4 @@
+from .board import BoardRunner as BoardRunner
 from .campaigns import campaign as campaign
 from .f16 import F16 as F16
 from .f16_longitudinal import F16Longitudinal as F16Longitudinal

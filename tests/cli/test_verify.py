@@ -12,7 +12,7 @@ import pytest
 from support import COMPILE, UNIT, mlp, needs
 
 import trimtab.codegen as tt
-from trimtab.pipeline import Budget, assert_verified, compile_model
+from trimtab.pipeline import Budget, assert_verified, build_firmware, compile_model
 
 
 def edit(pattern, replacement, path="out/m.c"):
@@ -104,8 +104,26 @@ def test_the_users_compilers_and_flags_are_the_ones_checked(trimtab):
         assert code == 1 and printed.startswith(f"error: {place}") and printed.count("does not build") == 1
 
 
+@needs("qemu-system-arm")
+def test_a_board_gets_the_same_checks_and_its_own_count_of_cycles(trimtab):
+    compile_model(mlp([1, 1]), "out", ranges=UNIT, target="cortex-m0plus", name="m")
+    with build_firmware("out", serve=True).serving() as port:
+        code, printed = trimtab("verify", "out", "--port", port, "--max-cycles=5000")
+        assert code == 0 and f"calls on the board on '{port}'" in printed and "cycles on the board" in printed
+        compile_model(mlp([1, 1], seed=1), "out", ranges=UNIT, target="cortex-m0plus", name="m")
+        code, printed = trimtab("verify", "out", "--port", port)
+        assert code == 1 and "runs build" in printed
+
+
 def test_what_cannot_be_checked_is_refused(trimtab, tmp_path):
     compile_model(mlp([3, 2]), "out", ranges=UNIT, target="generic")
     options = ["--max-cycles=9", "--max-cycles=learn=9", "--max-cycles=many", "--max-flash=9", "--max-ram=-1"]
-    options += ["--cc=absent", "--cflags='", "--cross-cflags=-O1", "--data=absent.csv", "--junit=out/model.c"]
+    options += [
+        "--cc=absent",
+        "--cflags='",
+        "--cross-cflags=-O1",
+        "--data=absent.csv",
+        "--port=absent",
+        "--junit=out/model.c",
+    ]
     assert [option for option in options if trimtab("verify", "out", option)[0] != 2] == []
