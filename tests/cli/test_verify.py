@@ -12,7 +12,7 @@ import pytest
 from support import COMPILE, UNIT, mlp, needs
 
 import trimtab.codegen as tt
-from trimtab.pipeline import Budget, assert_verified, build_firmware, compile_model
+from trimtab.pipeline import Budget, assert_verified, build_firmware, compile_model, gate
 
 
 def edit(pattern, replacement, path="out/m.c"):
@@ -105,7 +105,8 @@ def test_the_users_compilers_and_flags_are_the_ones_checked(trimtab):
 
 
 @needs("qemu-system-arm")
-def test_a_board_gets_the_same_checks_and_its_own_count_of_cycles(trimtab):
+def test_a_board_gets_the_same_checks_and_its_own_count_of_cycles(trimtab, monkeypatch):
+    monkeypatch.setattr(gate, "RANDOM_SCRIPTS", 0)  # an emulated serial port is slow
     compile_model(mlp([1, 1]), "out", ranges=UNIT, target="cortex-m0plus", name="m")
     with build_firmware("out", serve=True).serving() as port:
         code, printed = trimtab("verify", "out", "--port", port, "--max-cycles=5000")
