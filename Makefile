@@ -26,7 +26,7 @@ lint: $(INSTALLED)
 	mkdir -p build/types/trimtab
 	for package in $(PACKAGES); do ln -sfn ../../../$$package build/types/trimtab/$$package; done
 	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p trimtab
-	cd build/types && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+	cd build/types && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
