@@ -33,6 +33,7 @@ class Signal:
     labels: tuple[str, ...] = ()
     initial: Array | None = None
     optional: bool = False  # an input that may be missing without the call being refused
+    trained: Interval | None = None  # an input beyond this is used as it is, but reported as a saturation
 
     @property
     def size(self) -> int:
