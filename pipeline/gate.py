@@ -94,7 +94,7 @@ def verify(
     places = [check.name for check in checks]
     if limits and all(check.passed for check in checks):
         checks += _within(build, limits, linking.result() if linking else None, scripts[: 1 + len(recorded)])
-    checks.append(check_tables(build))
+    checks.append(check_tables(lowered, build.sources[f"{build.name}.c"]))
     if port is not None:
         places.append(f"the board on '{port}'")
         checks += _on_board(places[-1], lambda: build.board(port, baud, timeout), scripts, limits)

@@ -11,17 +11,15 @@ import numpy as np
 
 from ..codegen.graph import Array
 from ..codegen.lowered.statements import Buffer, Dense, Lowered, flattened
-from .build import Build
 from .checks import Check
 
 _COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 _TABLE = re.compile(r"(\w+)\s*\[\s*\d+\s*\][\w\s]*=\s*\{([^{}]*)\}")
 
 
-def check_tables(build: Build) -> Check:
-    source = _COMMENT.sub(" ", build.sources[f"{build.name}.c"])
-    found = {name: _numbers(text) for name, text in _TABLE.findall(source)}
-    stored = _emitted(build.lowered)
+def check_tables(lowered: Lowered, source: str) -> Check:
+    found = {name: _numbers(text) for name, text in _TABLE.findall(_COMMENT.sub(" ", source))}
+    stored = _emitted(lowered)
     for buffer in stored:
         assert buffer.data is not None
         alike = {name: values for name, values in found.items() if len(values) == buffer.size}

@@ -12,6 +12,7 @@ from trimtab.codegen.targets import TARGETS
 from trimtab.pipeline.accuracy import Trial
 from trimtab.pipeline.equivalence import exercise, first_difference
 from trimtab.pipeline.oracle import check_import
+from trimtab.pipeline.tables import check_tables
 from trimtab.runtime.emulator import Image
 from trimtab.runtime.runners import EmulatedRunner
 
@@ -23,6 +24,7 @@ def test_the_c_equals_the_exact_reference_and_is_clean_under_ubsan(seed):
     analysis, target = analysed(random_program(seed, jumps=True)), list(TARGETS)[seed % len(TARGETS)]
     some = {name for name in analysis.layers.names if np.random.default_rng([seed, len(name)]).random() < 0.5}
     lowered = lowered_to(analysis, ["int16", "int32", "float32", some][seed % 4], target, favour_size=seed % 5 == 0)
+    assert check_tables(lowered, emit(lowered, "net")["net.c"]).passed
     script = exercise(lowered, seed)
     assert first_difference(on_host(lowered, *UBSAN, *STRICT), script) is None
     if target != "generic":
