@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import codegen as cg
+from .. import codegen as tt
 from ..codegen import InputError, Program, Value
 from ..codegen.builder import lift
-from ..codegen.graph import Array
+from ..codegen.graph import Array, Interval
+from .channels import range_of
 from .reference_model import ReferenceModel
 
 
@@ -38,6 +39,7 @@ class LqiLaw(NamedTuple):
 
     command: Value  # not yet limited
     reference: Value  # (r, r') at this instant
+    integral: Value
     updates: dict[Value, Value]
 
 
@@ -60,35 +62,29 @@ class ScheduledLqi:
     def reference(self) -> ReferenceModel:
         return self.designs[0].reference
 
-    def law(self, state: Value, condition: Value, goal: Value, reach: tuple[float, float]) -> LqiLaw:
-        """`reach` bounds the reference. It starts from the first measurement, so that engaging makes no jump."""
+    def law(self, state: Value, condition: Value, goal: Value, reach: Interval) -> LqiLaw:
+        """`reach` is the state's range. The reference starts from the first measurement, so engaging makes no jump."""
         if state.shape != self.designs[0].feedback.shape:
             raise InputError(f"the designs feed back {len(self.designs[0].feedback)} states, not {state.size}.")
         table = np.array([[*d.feedback, *d.feedforward, d.offset, d.integral] for d in self.designs])
-        fastest, travel = self.reference.frequency * (reach[1] - reach[0]), self.high - self.low
-        engaged = cg.state("engaged", low=0, high=1)
-        kept = cg.state("reference", 2, initial=[sum(reach) / 2, 0], low=[reach[0], -fastest], high=[reach[1], fastest])
-        integral = cg.state("integral", low=-travel, high=travel)
-        with cg.named("lqi"):
-            gains = cg.interp(condition, self.knots, table) if len(table) > 1 else lift(table[0])
-            reference = cg.where(engaged, kept, cg.stack([cg.clip(state[0], *reach), 0.0]))
-            course = cg.concatenate([reference, goal.reshape(1)])
-            command = cg.sum(gains[:-2] * cg.concatenate([state, course])) + gains[-2] + integral
-            change = gains[-1] * (state[0] - reference[0])
-            winding = cg.where(change > 0.0, command > self.high, command < self.low)
+        least, most = float(reach.low[0]), float(reach.high[0])
+        fastest, travel = self.reference.frequency * (most - least), self.high - self.low
+        engaged = tt.state("engaged", low=0, high=1)
+        kept = tt.state("reference", 2, initial=[least, 0], low=[least, -fastest], high=[most, fastest])
+        integral = tt.state("integral", low=-travel, high=travel)
+        with tt.named("lqi"):
+            gains = tt.interp(condition, self.knots, table) if len(table) > 1 else lift(table[0])
+            reference = tt.where(engaged, kept, tt.stack([tt.clip(state[0], least, most), 0.0]))
+            course = tt.concatenate([reference, goal.reshape(1)])
+            command = tt.sum(gains[:-2] * tt.concatenate([state, course])) + gains[-2] + integral
+            # The integral goes no further than takes the command to a limit.
+            room = tt.minimum(self.low - command, 0.0), tt.maximum(self.high - command, 0.0)
+            change = tt.clip(gains[-1] * (state[0] - reference[0]), *room)
             following = {engaged: lift(1.0), kept: self.reference.transition @ course}
-            return LqiLaw(command, reference, following | {integral: integral + cg.where(winding, 0.0, change)})
+            return LqiLaw(command, reference, integral, following | {integral: integral + change})
 
     def program(self, state: Value, condition: Value, goal: Value) -> Program:
         """step(state, condition, goal) gives the command and the reference. The arguments are made by input()."""
-        law = self.law(state, condition, goal, reach_of(state))
-        outputs = {"command": cg.clip(law.command, self.low, self.high), "reference_now": law.reference[0]}
-        return cg.program([state, condition, goal], outputs, law.updates)
-
-
-def reach_of(state: Value) -> tuple[float, float]:
-    """The declared range of the tracked state."""
-    limits = getattr(state.node.data, "range", None)
-    if limits is None:
-        raise InputError("the state must be a value made by input(), with the tracked signal first.")
-    return float(limits.low[0]), float(limits.high[0])
+        law = self.law(state, condition, goal, range_of(state, "state"))
+        outputs = {"command": tt.clip(law.command, self.low, self.high), "reference_now": law.reference[0]}
+        return tt.program([state, condition, goal], outputs, law.updates)

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 
-from .. import codegen as cg
+from .. import codegen as tt
 from ..blocks.lqi import Lqi, ScheduledLqi
 from ..blocks.reference_model import ReferenceModel
 from ..runtime import F16, Trace, closed_loop, f16
@@ -40,12 +40,12 @@ def baseline() -> ScheduledLqi:
     return ScheduledLqi(PRESSURES.tolist(), designs, -f16.ELEVATOR_LIMIT, f16.ELEVATOR_LIMIT)
 
 
-def baseline_inputs() -> tuple[cg.Value, cg.Value, cg.Value]:
+def baseline_inputs() -> tuple[tt.Value, tt.Value, tt.Value]:
     """For `baseline().program`, whose step then takes (alpha, q, dynamic pressure, goal)."""
     return (
-        cg.input("measured", 2, low=[-15, -80], high=[35, 80], units=["deg", "deg/s"], labels=["alpha", "q"]),
-        cg.input("dynamic_pressure", low=0, high=60_000, units="Pa"),
-        cg.input("goal", low=-10, high=25, units="deg"),
+        tt.input("measured", 2, low=[-15, -80], high=[35, 80], units=["deg", "deg/s"], labels=["alpha", "q"]),
+        tt.input("dynamic_pressure", low=0, high=60_000, units="Pa"),
+        tt.input("goal", low=-10, high=25, units="deg"),
     )
 
 

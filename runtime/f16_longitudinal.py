@@ -33,7 +33,7 @@ class Signals(NamedTuple):
 
 NOISE = Signals(0.01, 0.01, 0.01, 0.1, 0.01, 1.0, 0.005, 10.0)
 _DEGREE = math.pi / 180
-_THROTTLE_GAIN = 0.1  # of full travel for each m/s
+THROTTLE_GAIN = 0.1  # of full travel for each m/s
 
 
 class LongitudinalState(NamedTuple):
@@ -129,7 +129,7 @@ class F16Longitudinal:
         """Hold an elevator command for one sample, then measure."""
         held, state, throttle = f16.elevator_command(command), self._state, self.throttle
         if self.hold_speed is not None:
-            throttle += _THROTTLE_GAIN * (self.hold_speed - state.speed)
+            throttle += THROTTLE_GAIN * (self.hold_speed - state.speed)
         for _ in range(self._substeps):
             state = self._advance(state, held, min(max(throttle, 0.0), 1.0), self.sample_time / self._substeps)
         if self._air.intensity:

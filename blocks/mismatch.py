@@ -1,0 +1,116 @@
+"""Learns on the device how a plant differs from its model, as the command that would explain the difference."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .. import codegen as tt
+from ..codegen import InputError, Program, Value
+from ..codegen import operations as op
+from ..codegen.calibrate import Calibration
+from ..codegen.graph import Array, Interval
+from ..codegen.programs import Entry, Signal, variable
+from ..codegen.reference import Reference
+from .channels import range_of
+from .ekf import Ekf, check_drift
+from .learnable import Learnable
+from .learner import learner_state, learning_entry
+
+EFFECTS = (0.25, 2.0)  # the least and the most of its modelled effect that the actuator is believed to have
+KNOTS = 12  # of the condition, at which the model's slope is tabulated
+DEVIATION = 0.25  # of each weight before learning; the features are in units of the actuator's travel
+BOUND = 4.0  # values are scaled for a quarter of a weight's bound, and that must cover the loss of all effect
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adaptation:
+    """dead_zone: a smaller error, as a share of the actuator's travel, teaches nothing.
+    drift: how far a weight may wander in one sample, as a share of its prior deviation.
+    smoothing: the pole of a low-pass filter on both sides of the regression.
+    units: tanh units spread along the tracked state, for a difference that is not linear in it.
+    """
+
+    dead_zone: float = 0.001
+    drift: float = 0.002
+    smoothing: float = 0.8
+    units: int = 4
+
+    def __post_init__(self) -> None:
+        check_drift(self.drift)
+        if not (0 < self.dead_zone < 1 and 0 <= self.smoothing < 1 and 1 <= self.units <= 32):
+            raise InputError("adaptation needs a dead zone and a smoothing between 0 and 1, and 1 to 32 units.")
+
+
+class Mismatch:
+    """The plant at `position` moves as its model does at effect * position + offset(state).
+
+    One layer on the state, the position and the tanh units gives both. Its weights start at zero.
+    """
+
+    def __init__(self, states: Interval, travel: Interval, settings: Adaptation) -> None:
+        self._states, self._travel, self._settings = states, travel, settings
+        self._size = float(travel.radius[0])
+        count = len(states.low) + settings.units + 2
+        bound = np.full(count, BOUND)
+        self._weights = variable(Signal("mismatch", (1, count), "weights", Interval(-bound, bound), initial=0 * bound))
+
+    def estimate(self, state: Value) -> tuple[Value, Value]:
+        """The effect and the offset."""
+        with tt.named("mismatch"):
+            offset, pushed = (self._layer(self._features(state, position)) for position in ([0.0], [self._size]))
+            return tt.clip(1.0 + (pushed - offset), *EFFECTS)[0], self._size * offset[0]
+
+    def learning(self, model: Program, condition: Value, noise: Array) -> Entry:
+        """learn(before, after, condition), where each of the two is the state and then the actuator's position."""
+        limits, settings = Interval(*np.hstack([self._states, self._travel.widened(1.1)])), self._settings
+        before, after = (
+            tt.input(name, len(limits.low), low=limits.low, high=limits.high) for name in ("before", "after")
+        )
+        with tt.named("residual"):
+            state, position = before[:-1], (before[-1:] + after[-1:]) / 2
+            surprise = after[:-1] - state - change_of(model, state, position, condition)
+            explained = tt.sum(surprise * self._projection(model, condition, noise)) / self._size
+            sample = tt.concatenate([self._features(state, position), tt.clip(explained, -2.0, 2.0).reshape(1)])
+            # The filter keeps differenced noise from passing for signal. Any blend of true samples is a true sample.
+            kept = learner_state("(smoothed)", Interval(*np.outer([-2, 2], np.ones(sample.size))), 0.0)
+            smoothed = kept + (1 - settings.smoothing) * (sample - kept)
+
+        features = tt.input("(features)", sample.size - 1, low=-2, high=2)
+        reach = Signal("", (1,), "output", Interval(np.array([-2.0]), np.array([2.0])))
+        network = Learnable(Entry((features.node,), {reach: self._layer(features).node}), [self._weights], [DEVIATION])
+        plain = learning_entry(network, Calibration(), Ekf(noise=2 * settings.dead_zone, drift=settings.drift))
+        with tt.named("dead zone"):
+            predicted = Value(op.spelled_out(self._layer(smoothed[:-1]).node), (1,))
+            target = smoothed[-1:] - tt.clip(smoothed[-1:] - predicted, -settings.dead_zone, settings.dead_zone)
+        given = {features.node: smoothed[:-1].node, plain.target: target.node}
+        learn = replace(plain, inputs=(), target=None).rewritten(lambda old, new: given.get(old, new))
+        inputs = before.node, after.node, condition.node
+        return replace(learn, inputs=inputs, updates={**learn.updates, kept.node: smoothed.node})
+
+    def _features(self, state: Value, position: Value | ArrayLike) -> Value:
+        scaled, units = (state - self._states.middle) / self._states.radius, self._settings.units
+        bends = tt.tanh(units * (scaled[0] - np.linspace(-1, 1, units + 2)[1:-1])) / units
+        return tt.concatenate([scaled, bends, tt.concatenate([position]) / self._size])
+
+    def _layer(self, features: Value) -> Value:
+        return Value(op.make(op.LEARNED_DENSE, [features.node, self._weights], 1), (1,))
+
+    def _projection(self, model: Program, condition: Value, noise: Array) -> Value:
+        """Weighted least squares: this, times a change of the state, is the command that best explains the change."""
+        low, high = range_of(condition.reshape(1), "condition")
+        knots = low + (high - low) * np.linspace(0, 1, KNOTS) ** 2
+        points = [[*self._states.middle, self._travel.middle[0] + side * self._size / 4] for side in (-1, 1)]
+        down, up = (Reference(model).call("step", np.c_[np.tile(point, (KNOTS, 1)), knots]) for point in points)
+        slopes = (up - down) / (self._size / 2)
+        if np.any(np.sum(slopes * slopes.mean(axis=0) / noise**2, axis=1) <= 0):
+            raise InputError("the model's answer to the actuator vanishes or reverses. Narrow the condition's range.")
+        return tt.interp(condition, knots, slopes / noise**2 / np.sum((slopes / noise) ** 2, axis=1, keepdims=True))
+
+
+def change_of(model: Program, state: Value, position: Value, condition: Value) -> Value:
+    """How far the model says that the state moves in one sample."""
+    outputs, _ = tt.call(model, [tt.concatenate([state, position.reshape(1), condition.reshape(1)])])
+    return tt.concatenate([output.reshape(-1) for output in outputs.values()])

@@ -1,0 +1,14 @@
+from functools import partial
+
+from trimtab.examples import f16_adaptive, run_demo
+from trimtab.runtime.f16_jsbsim import has_jsbsim
+
+
+def test_the_demo_with_less_training_and_a_short_campaign(tmp_path, monkeypatch):
+    monkeypatch.setattr(f16_adaptive, "train", partial(f16_adaptive.train, runs=24, evaluations=6))
+    monkeypatch.setattr(f16_adaptive, "RUNS", 5)
+    metrics = run_demo("f16-adaptive", tmp_path, seed=7)["metrics"]
+    assert metrics["rms_fault"] <= min(metrics["rms_fault_baseline"], metrics["rms_fault_frozen"]) / 2
+    assert (metrics["campaign_runs"], metrics["campaign_diverged"], metrics["mismatches"]) == (5, 0, 0)
+    assert metrics["period_share"] < 0.01
+    assert metrics["rms_jsbsim"] < metrics["rms_jsbsim_baseline"] if has_jsbsim() else "rms_jsbsim" not in metrics

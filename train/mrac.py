@@ -1,0 +1,104 @@
+"""Trains the correcting network through the frozen model, so that the tracked state follows the reference model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import codegen as tt
+from ..blocks.channels import range_of
+from ..blocks.mismatch import change_of
+from ..blocks.mrac import Mrac
+from ..blocks.reference_model import ReferenceModel
+from ..codegen import InputError, Value
+from ..codegen.graph import Array
+from .excitation import Seed, random_steps
+from .through_time import Simulation
+
+EFFECTS = (0.5, 1.1)  # of the actuator, over the runs
+DOUBT = 0.1  # how far the estimate of that effect may be off, as a share
+RELIANCE = 0.2  # the cost of the baseline's integral, on the scale of `effort`
+DECAY = 2e-7
+SETTLING, HOLD, RUN = 6, (5, 7), 20  # in time constants of the reference model
+
+
+@dataclass(frozen=True)
+class Actuator:
+    """A second-order lag of this frequency, in rad/s, which moves at most `rate_limit` in a second."""
+
+    frequency: float
+    damping: float
+    rate_limit: float = np.inf
+
+    def __post_init__(self) -> None:
+        if not (0 < self.frequency < np.inf and 0 < self.damping < np.inf and self.rate_limit > 0):
+            raise InputError("an actuator's frequency, damping and rate limit must all be above zero.")
+
+    def moved(self, motion: Value, command: Value, sample_time: float) -> Value:
+        """(position, rate) after one sample of the command."""
+        linear = ReferenceModel(self.frequency, self.damping, sample_time).transition - [[1, 0, 0], [0, 0, 0]]
+        most = self.rate_limit * np.array([sample_time, 1.0])
+        return motion * [1, 0] + tt.clip(linear @ tt.concatenate([motion, command.reshape(1)]), -most, most)
+
+
+def train_mrac(
+    design: Mrac,
+    actuator: Actuator,
+    *,
+    goals: tuple[float, float],
+    conditions: tuple[float, float],
+    effort: float = 0.1,
+    runs: int = 64,
+    evaluations: int = 25,
+    seed: Seed = 0,
+) -> Array:
+    """The weights for `design.program`, from runs of random steps between two goals, with one sample of delay.
+
+    The runs spread over the conditions and over the actuator's effect. The cost is the tracking error as a share of
+    the goals' span, and `effort` times each change of command as a share of half the actuator's travel.
+    """
+    if not (goals[0] < goals[1] and conditions[0] <= conditions[1] and effort >= 0 and min(runs, evaluations) > 0):
+        raise InputError("give goals and conditions as (low, high), no negative effort, and at least one run.")
+    rng, schedule, states = np.random.default_rng(seed), design.baseline, range_of(design.state, "state")
+    case = tt.input("case", 3, low=0, high=2)
+    effect, misjudged, scored = case[0], case[1], case[2]
+    start = np.r_[np.mean(goals), states.middle[1:]]
+    state = tt.state("plant", len(start), initial=start, low=states.low, high=states.high)
+    motion, sent, weights = tt.state("actuator", 2), tt.state("sent"), tt.state("weights", design.weight_count)
+
+    law = design.law(weights, state, effect * misjudged, 0.0)
+    moved = actuator.moved(motion, sent, schedule.reference.sample_time)
+    following = state + change_of(design.model, state, effect * (motion[0] + moved[0]) / 2, design.condition)
+    errors = [
+        scored * (state[0] - law.reference) / (goals[1] - goals[0]),
+        scored * (law.command - sent) * (2 * effort / (schedule.high - schedule.low)),
+        # The integral would hide any steady error of the network, but only after a jolt on engaging.
+        scored * law.integral * (2 * RELIANCE / (schedule.high - schedule.low)),
+    ]
+    updates = law.updates | {state: following, motion: moved, sent: law.command}
+    script = _script(design, goals, conditions, runs, rng)
+    simulation = Simulation([design.condition, design.goal, case], script, updates, errors, weights)
+    return simulation.tuned(design.untrained(rng), DECAY, evaluations)
+
+
+def _script(
+    design: Mrac, goals: tuple[float, float], conditions: tuple[float, float], runs: int, rng: np.random.Generator
+) -> Array:
+    """For each step of each run: the condition, the goal, the effect, its estimate's share, and whether it counts."""
+    reference, knots = design.baseline.reference, design.baseline.knots
+    period, beat = reference.sample_time, 1 / reference.frequency
+    steps, settling = round(RUN * beat / period), round(SETTLING * beat / period)
+
+    def spread(low: float, high: float) -> Array:
+        return rng.permutation(np.linspace(low, high, runs))
+
+    hold, amplitude = (HOLD[0] * beat, HOLD[1] * beat), (goals[1] - goals[0]) / 2
+    moves = random_steps(steps, period, hold, amplitude=amplitude, channels=runs, seed=rng)
+    places = np.arange(len(knots))
+    columns = (
+        np.interp(spread(*np.interp(conditions, knots, places)), places, knots),
+        np.mean(goals) + moves,
+        spread(*EFFECTS),
+        spread(1 - DOUBT, 1 + DOUBT),
+        np.arange(steps)[:, None] >= settling,
+    )
+    return np.stack(np.broadcast_arrays(*columns), axis=-1)
