@@ -7,6 +7,9 @@ from .gradient import Momentum, Window
 from .learner import Learner, with_learner
 from .lqi import Lqi, ScheduledLqi
 from .methods import learner_from
+from .mismatch import Adaptation
+from .mpc import Mpc, with_mpc
+from .mrac import Mrac
 from .online_models import GrayBox, linear_model, neural_model, quadratic_model
 from .pid import Pid, pid_controller
 from .reference_model import ReferenceModel
@@ -14,11 +17,14 @@ from .spsa import Spsa, spsa_controller
 from .supervising import Trip, supervisor
 
 __all__ = [
+    "Adaptation",
     "Ekf",
     "GrayBox",
     "Learner",
     "Lqi",
     "Momentum",
+    "Mpc",
+    "Mrac",
     "Pid",
     "ReferenceModel",
     "ScheduledLqi",
@@ -37,4 +43,5 @@ __all__ = [
     "supervisor",
     "with_estimator",
     "with_learner",
+    "with_mpc",
 ]

@@ -1,6 +1,8 @@
 from .board import BoardRunner as BoardRunner
 from .campaigns import campaign as campaign
 from .f16 import F16 as F16
+from .f16_jsbsim import JsbsimF16 as JsbsimF16
+from .f16_jsbsim import has_jsbsim as has_jsbsim
 from .f16_longitudinal import F16Longitudinal as F16Longitudinal
 from .faults import Faulty as Faulty
 from .logs import Log as Log

@@ -17,4 +17,6 @@ from .graybox import Equations as Equations
 from .graybox import Unknown as Unknown
 from .lqi import design_lqi as design_lqi
 from .lqi import lqi_margins as lqi_margins
+from .mrac import Actuator as Actuator
+from .mrac import train_mrac as train_mrac
 from .regression import fit_regressor as fit_regressor
