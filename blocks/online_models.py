@@ -25,7 +25,7 @@ from .learner import Learner, checked_noise, learning_entry, with_learner
 from .least_squares import LeastSquares
 
 SOFT_ROOT = 1 / 64  # of full power: below it an amplitude is a straight line, so that its slope stays finite
-MOST_COVARIANCES = 2048  # 8 kB
+MOST_COVARIANCES = 1536  # 6 kB
 
 
 @dataclass(frozen=True, kw_only=True)
