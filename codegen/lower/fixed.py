@@ -12,7 +12,7 @@ from ..curves import CURVE
 from ..graph import Array, Interval, Node
 from ..indexing import ROW
 from ..layers import OUTPUTS
-from ..lowered.scalar import INT32_MAX, apply, confined, literal, load, uniform
+from ..lowered.scalar import INT32_MAX, apply, confined, literal, load, rounded, uniform
 from ..lowered.statements import Expr
 from . import fixed_curves
 from .formats import NARROW_BITS, SMALLEST_SCALE, WIDE_BITS, Coded, Format, Want, grid
@@ -39,7 +39,9 @@ class FixedLowering(Lowering):
         return node in self.context.analysis.whole
 
     def admit(self, node: Node, coded: Coded, limits: Interval | None = None) -> None:
-        self.held[node] = coded
+        # With an FPU, learners and filters keep their state in floats. A learned layer has its own copy in integers.
+        converted = coded.code.real and any(user.operation is not op.LEARNED_DENSE for user in self.users[node])
+        (self.arriving if converted else self.held)[node] = coded
 
     def format_for(self, node: Node, values: Interval, like: Node) -> Format:
         return Format.integer(values, WIDE if self.is_wide(like) else NARROW, self.is_whole(node))
@@ -99,6 +101,10 @@ class FixedLowering(Lowering):
 
     def compute(self, node: Node, want: Want) -> Coded:
         operation = node.operation
+        if node in self.arriving:
+            scale, offset = grid(self.limits(node), want)
+            steps = apply("multiply", apply("subtract", self.arriving[node].code, offset), 1 / scale)
+            return Coded(rounded(steps, -(2**want.bits), 2**want.bits - 1), scale, offset)
         if operation is op.CONSTANT:
             return Coded(literal(0, node.size), np.zeros(node.size), node.data)
         if _is_affine(node) and not self.is_whole(node):

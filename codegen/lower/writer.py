@@ -132,11 +132,23 @@ def _lives(body: Sequence[Statement]) -> dict[Buffer, tuple[int, int]]:
     return dict(sorted(lives.items(), key=lambda item: item[1][0]))
 
 
+def _overwritable(statement: Statement, buffer: Buffer) -> list[Buffer]:
+    """The like buffers whose element i the statement reads only to make element i of this one."""
+    if not isinstance(statement, Assign) or statement.reduce or not statement.target.same_as(buffer.whole):
+        return []
+    reads = [ref for ref, _ in _reads(statement.value)]
+    alike = [ref.buffer for ref in reads if (ref.buffer.dtype, ref.buffer.size) == (buffer.dtype, buffer.size)]
+    return [other for other in alike if all(ref.same_as(other.whole) for ref in reads if ref.buffer is other)]
+
+
 def _places(body: Sequence[Statement]) -> dict[str, int]:
     """First fit by lifetime."""
-    lives = _lives(body)
+    lives, statements = _lives(body), list(flattened(body))
     placed: dict[Buffer, int] = {}
     for buffer, (born, _) in lives.items():
+        if spent := [b for b in _overwritable(statements[born], buffer) if b in placed and lives[b][1] == born]:
+            placed[buffer] = placed[spent[0]]
+            continue
         start = 0
         for other in sorted(
             (b for b in placed if b.dtype == buffer.dtype and lives[b][1] >= born), key=placed.__getitem__
