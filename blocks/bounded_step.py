@@ -7,6 +7,7 @@ fixed point stays near float64.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,54 +16,53 @@ from ..codegen import operations as op
 from ..codegen.graph import Array
 
 RELAXATION = 1.6
-STIFFNESS = 0.5  # ADMM's penalty, as a share of the geometric mean of the stiffest and the softest curvature
+STIFFNESS = 0.25  # ADMM's penalty, as a share of the geometric mean of the stiffest and the softest curvature
+LEAST_ROOM = 1 / 64
 LARGEST_SLOPE = 1e4
 LARGEST_CURVATURE = 128.0  # in units of that penalty; 30 bits invert such a matrix to a fraction of a percent
 LARGEST_GRADIENT = 1024.0
 LARGEST_MULTIPLIER = 64.0
 
 
-def bounded_step(
-    slopes: Value,
-    errors: Value,
-    penalty: Array,
-    pull: Value,
-    coupling: Array,
-    low: Value,
-    high: Value,
-    iterations: int,
-) -> Value:
-    """The x that minimises |slopes x + errors|^2 / 2 + x' penalty x / 2 + pull' x, with low <= [x; coupling x] <= high.
+class Limits(NamedTuple):
+    """low <= rows @ x <= high. The first rows are the identity, and `room` is about half of each high - low."""
 
-    x and the diagonal of the penalty should be of about unit size. The bounds on x hold exactly, and those on
-    coupling x as far as the iterations have converged.
+    rows: Array
+    low: Value
+    high: Value
+    room: Array
+
+
+def bounded_step(slopes: Value, errors: Value, penalty: Array, pull: Value, limits: Limits, iterations: int) -> Value:
+    """The x that minimises |slopes x + errors|^2 / 2 + x' penalty x / 2 + pull' x within the limits.
+
+    x and the diagonal of the penalty should be of about unit size. The bounds on x itself hold exactly, and the
+    others as far as the iterations have converged.
     """
-    rows, count = slopes.shape
-    limited = np.vstack([np.eye(count), coupling])
+    length, count = slopes.shape
+    rows, low, high, room = limits
+    stiffness = 1 / np.maximum(room, LEAST_ROOM)  # a tight limit converges sooner for a stiffer penalty
+    fixed, upper = rows.T * stiffness @ rows, np.triu_indices(count)
     with named("curvature"):
         # The cost is scaled to make ADMM's penalty one, whatever gains the model has learned.
-        peak = clip(max(abs(slopes)), rows**-0.5, LARGEST_SLOPE)
-        most = np.sqrt(LARGEST_CURVATURE / rows)
-        scale = minimum((STIFFNESS * np.sqrt(rows) * peak) ** -0.5, most / peak)
-        columns = clip(slopes.transpose() * scale, -most, most)
+        peak = clip(max(abs(slopes)), length**-0.5, LARGEST_SLOPE)
+        most = np.sqrt(LARGEST_CURVATURE / length)
+        scale = minimum((STIFFNESS * np.sqrt(length) * peak) ** -0.5, most / peak)
+        columns = clip(slopes * scale, -most, most).transpose()
         gradient = clip((columns @ errors + pull * scale) * scale, -LARGEST_GRADIENT, LARGEST_GRADIENT)
-        fixed = limited.T @ limited
-        left, right = np.triu_indices(count)
-        curvature = (
-            sum(columns[left] * columns[right], -1) + (scale * scale) * penalty[left, right] + fixed[left, right]
-        )
+        curvature = sum(columns[upper[0]] * columns[upper[1]], -1) + (scale * scale) * penalty[upper] + fixed[upper]
     with named("inverse"):
         inverse = _inverse(curvature, count, LARGEST_CURVATURE + np.max(penalty / STIFFNESS + fixed))
 
     def iterate(point: Value) -> Value:
         inside = clip(point, low, high)
-        reflected = 2 * inside - point
-        x = inverse @ ((reflected @ limited if len(coupling) else reflected) - gradient)
-        moved = point + RELAXATION * ((limited @ x if len(coupling) else x) - inside)
+        reflected = (2 * inside - point) * stiffness
+        x = inverse @ ((reflected @ rows if len(rows) > count else reflected) - gradient)
+        moved = point + RELAXATION * ((rows @ x if len(rows) > count else x) - inside)
         return clip(moved, -LARGEST_MULTIPLIER, LARGEST_MULTIPLIER)
 
     with named("solve"):
-        (point,), _ = loop(iterations, lambda _, carried: ([iterate(*carried)], []), [np.zeros(len(limited))])
+        (point,), _ = loop(iterations, lambda _, carried: ([iterate(*carried)], []), [np.zeros(len(rows))])
         return clip(point[:count], low[:count], high[:count])
 
 
@@ -77,18 +77,19 @@ def _places(count: int) -> Array:
 def _inverse(triangle: Value, count: int, largest: float) -> Value:
     """Of a symmetric matrix with no eigenvalue under one, by Gauss-Jordan sweeps on its upper triangle.
 
-    Each sweep moves its row and column to the end, so the pivot is always first and one loop body serves.
+    Each sweep moves its row and column to the end, so the pivot is always first and one loop body serves. The
+    inverse builds up times `largest`, so that it fills the same range as the matrix and loses no bits.
     """
-    left, right = np.triu_indices(count)
+    (left, right), half = np.triu_indices(count), np.sqrt(largest)
     rest = _places(count)[(left + 1) % count, (right + 1) % count]
 
     def sweep(now: Value) -> Value:
         # Each factor takes half of the pivot, which keeps their product within the matrix's own range.
         root = maximum(now[:1], 1.0) ** -0.5
-        row = concatenate([clip(now[1:count] * root, -np.sqrt(largest), np.sqrt(largest)), -root])
+        row = concatenate([clip(now[1:count] * root, -half, half), -half * root])
         return clip(now[rest] * (right < count - 1) - row[left] * row[right], -largest, largest)
 
-    return clip(-repeated(count, sweep, clip(triangle, -largest, largest)), -1.0, 1.0)[_places(count)]
+    return clip(repeated(count, sweep, clip(triangle, -largest, largest)) / -largest, -1.0, 1.0)[_places(count)]
 
 
 def repeated(count: int, change: Callable[[Value], Value], start: Value) -> Value:
