@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from .. import codegen as tt
 from ..blocks import (
     GrayBox,
+    Mpc,
     Pid,
     Spsa,
     dither,
@@ -18,6 +19,7 @@ from ..blocks import (
     quadratic_model,
     spsa_controller,
     supervisor,
+    with_mpc,
 )
 from ..pipeline import Build, compile_model
 from ..runtime import CFRP, SILICONE, Oven, Runner, Trace, closed_loop, ramp_and_hold
