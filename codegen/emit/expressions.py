@@ -11,7 +11,7 @@ from ..graph import Array, schedule
 from ..lowered.scalar import SCALARS, uniform
 from ..lowered.statements import Buffer, Expr, Function, Ref
 from .loops import Nest, linear_text
-from .text import C_TYPES, number
+from .text import number
 from .unit import Unit
 
 LONGEST_EXPRESSION = 72  # characters, before a part gets a line of its own
@@ -96,7 +96,7 @@ class ElementPrinter:
         if expr.op == "accumulator":
             return "sum"
         if expr.op == "lookup":
-            return self._lookup(expr)
+            return f"{'(int32_t)' * (expr.data.dtype == 'int16')}{self._lookup(expr)}"
         if expr.op == "load":
             return f"{'(int32_t)' * (expr.data.buffer.dtype == 'int16')}{self.element(expr.data)}"
         if len(expr.data) > 1:
@@ -115,7 +115,7 @@ class ElementPrinter:
             return f"{f'(&{table}[{start}])' if start else table}[{self._print(index)}]"
         if index not in self._rows:  # the columns of one row
             position, self._rows[index] = self._print(index), f"row{len(self._rows)}"
-            self.lines.append(f"const {C_TYPES[expr.data.dtype]} *const {self._rows[index]} = &{table}[{position}];")
+            self.lines.append(f"{self.unit.pointee(expr.data)} *const {self._rows[index]} = &{table}[{position}];")
         return f"{self._rows[index]}[{start}]"
 
     def _operation(self, expr: Expr) -> str:
@@ -126,6 +126,11 @@ class ElementPrinter:
         if scalar.raises:
             self.scope.used.add("status")
         texts = [self._print(operand) if called else self._enclosed(operand) for operand in expr.operands]
+        # Where int has 16 bits, a literal is that narrow, and so is a result whose type only literals decide.
+        deciding = range(1) if expr.op.startswith("shift") else range(expr.op == "select", len(texts))
+        if not (called or expr.real) and all(uniform(expr.operands[k]) is not None for k in deciding):
+            for k in deciding:
+                texts[k] = f"(int32_t){texts[k]}"
         if expr.op == "add" and texts[1][:2] == "(-" and expr.operands[1].op == "literal":
             return f"{texts[0]} - {texts[1][2:-1]}"
         return scalar.c.format(*texts, p=self.unit.prefix, f=suffix, status="status")

@@ -11,6 +11,8 @@ from .functions import FunctionPrinter, signature
 from .text import C_TYPES, Namer, comment, identifier
 from .unit import Unit
 
+MOST_AVR_TABLE_BYTES = 60_000  # its pointers reach 64 KB, which vectors and other tables share
+
 
 def emit(lowered: Lowered, name: str, model_hash: str = "") -> dict[str, str]:
     """NAME.h and NAME.c, by file name."""
@@ -27,6 +29,7 @@ def emit(lowered: Lowered, name: str, model_hash: str = "") -> dict[str, str]:
         kernels=sorted(unit.kernels),
         layer_kernels=[text for _, text in unit.layer_kernels.values()],
         tables=list(unit.tables.values()),
+        fits_avr=sum(len(content) for _, content in unit.tables) <= MOST_AVR_TABLE_BYTES and unit.longest_loop < 2**15,
         functions=unit.functions,
     )
     return {

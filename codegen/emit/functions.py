@@ -116,7 +116,7 @@ class FunctionPrinter:
             case Dense():
                 return self._dense(statement)
             case Repeat(_, counter, count, body):
-                lines = _braced(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", self._block(body))
+                lines = self._counted(counter, count, self._block(body))
                 self.scope.used.discard(counter)
                 return lines
             case Select():
@@ -163,7 +163,11 @@ class FunctionPrinter:
         turns = turns if turns == count else min(turns, 4)
         often = self.function.name in self.unit.lowered.calls and not self.unit.lowered.compact
         hint = [f"{self.unit.macro('UNROLL')}({turns})"] if turns > 1 and often else []
-        return hint + _braced(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", body)
+        return hint + self._counted(counter, count, body)
+
+    def _counted(self, counter: str, count: int, body: list[str]) -> list[str]:
+        self.unit.longest_loop = max(self.unit.longest_loop, count)
+        return _braced(f"for (int {counter} = 0; {counter} < {count}; {counter}++)", body)
 
     def _watched(self, printer: ElementPrinter, lines: list[str]) -> list[str]:
         if not printer.watches_flag:
@@ -213,17 +217,18 @@ class FunctionPrinter:
         body = [*printer.lines, _stored(printer.element(dense.target, writing=True), printer.text, dense.target.buffer)]
         if plan.kernel.dtype == "int32":
             self.unit.helpers.add("multiply_high")
-        shape = {"plan": plan, "inputs": product.source.size, "outputs": size, "type": C_TYPES[product.weights.dtype]}
-        shape |= {"p": self.prefix, "P": self.prefix.upper()}
+        shape = {"plan": plan, "inputs": product.source.size, "outputs": size}
+        pointers = {"x": product.source.buffer, "w": product.weights, "bias": product.bias}
+        types = {name: self.unit.pointee(buffer) for name, buffer in pointers.items()}
+        types |= {"bias": "const int32_t"} if plan.bias_first else {}  # NULL is not in program memory
+        shape |= {"p": self.prefix, "P": self.prefix.upper(), "types": types}
         source = self.scope.pointer(product.source)
-        weights, bias = (
-            self.scope.array(product.weights)[0],
-            "NULL" if plan.bias_first else self.scope.array(product.bias)[0],
-        )
+        weights = self.scope.array(product.weights)[0]
+        bias = "NULL" if plan.bias_first else self.scope.array(product.bias)[0]
         self.unit.helpers.update(["joined"] * plan.bias_first)
         self.scope.used |= inner.used
         if dense.workspace:
-            key, sums = (plan, product.source.size, size), self.scope.pointer(dense.workspace)
+            key, sums = (plan, product.source.size, size, *types.values()), self.scope.pointer(dense.workspace)
             if key not in self.unit.layer_kernels:
                 name = self.unit.name("kernel", f"{key[1]} to {size}")
                 self.unit.layer_kernels[key] = name, render("thumb_layer.c.j2", name=name, **shape)

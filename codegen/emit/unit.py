@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..graph import Array
-from ..lowered.statements import Buffer, Lowered, Plan
+from ..lowered.statements import Buffer, Lowered
 from ..targets import TARGETS
 from .text import C_TYPES, Namer, identifier, initializer
 
@@ -27,8 +27,9 @@ class Unit:
         self.functions: list[str] = []
         self.helpers: set[str] = set()
         self.kernels: set[tuple[str, int]] = set()
-        self.layer_kernels: dict[tuple[Plan, int, int], tuple[str, str]] = {}  # by plan and shape: name and text
+        self.layer_kernels: dict[tuple[object, ...], tuple[str, str]] = {}  # by plan, shape and types: name and text
         self.tables: dict[tuple[str, bytes], Table] = {}
+        self.longest_loop = 0
         self._namer = Namer()
 
     def name(self, kind: str, label: str) -> str:
@@ -38,6 +39,10 @@ class Unit:
     def macro(self, name: str) -> str:
         self.helpers.add(name)
         return f"{self.prefix.upper()}_{name}"
+
+    def pointee(self, buffer: Buffer) -> str:
+        """The type that a pointer into the buffer points to. On the AVR, constants are in another address space."""
+        return f"const {f'{self.prefix.upper()}_FLASH ' * (buffer.kind == 'constant')}{C_TYPES[buffer.dtype]}"
 
     def constant(self, buffer: Buffer) -> str:
         assert buffer.data is not None

@@ -1,0 +1,53 @@
+"""A small program of every kind, for checks on the C that do not depend on what it controls."""
+
+from functools import partial
+
+import numpy as np
+from random_programs import random_program
+from support import UNIT, mlp
+
+import trimtab.codegen as tt
+from trimtab import blocks
+
+
+def network(activation, sizes=(7, 21, 5, 2)):
+    return tt.read_onnx(mlp(sizes, activation, gain=2.0), ranges=UNIT)
+
+
+def learner(method):
+    return blocks.with_learner(network("Tanh", (3, 5, 2)), method)
+
+
+def estimator():
+    x, torque = tt.input("x", 2, low=[-3, -8], high=[3, 8]), tt.input("torque", low=-3, high=3)
+    damping = tt.input("damping", low=0, high=2)
+    following = x + 0.05 * tt.stack([x[1], torque - 4 * tt.sin(x[0]) - damping * x[1]])
+    model = tt.program([x, damping, torque], {"next": following, "position": tt.sin(x[0]), "gyro": x[1]})
+    unknowns = {"x": blocks.Unknown(next="next", drift=1e-2), "damping": blocks.Unknown(drift=1e-4)}
+    return blocks.with_estimator(model, unknowns=unknowns, sensors={"position": 0.02, "gyro": 0.05})
+
+
+def signals():
+    return tt.input("temperature", 2, low=0, high=100), tt.input("power", 3, low=0, high=1)
+
+
+def gray_box(model):
+    return model(*signals(), blocks.GrayBox(gain=np.full((2, 3), 0.3), decay=0.02, noise=0.2, rest=20))
+
+
+PID = blocks.Pid(sample_time=1, gain=0.05, integral_time=50, derivative_time=2)
+KINDS = {
+    "tanh": partial(network, "Tanh"),
+    "relu": partial(network, "Relu"),
+    "ekf": lambda: learner(blocks.Ekf(noise=0.01)),
+    "blocked ekf": lambda: learner(blocks.Ekf(noise=0.01, ram=2000)),
+    "momentum": lambda: learner(blocks.Momentum()),
+    "window": lambda: learner(blocks.Window()),
+    "estimator": estimator,
+    "pid": lambda: blocks.pid_controller(*signals(), PID),
+    "spsa": lambda: blocks.spsa_controller(*signals(), PID, blocks.Spsa(scale=5, lookahead=10, trial=3)),
+    "supervisor": lambda: blocks.supervisor(*signals(), limit=90),
+    "dither": lambda: blocks.dither(signals()[1], 0.1, hold=2, fade=20, balanced=True),
+    "quadratic model": lambda: gray_box(blocks.quadratic_model),
+    **{f"random {seed}": partial(random_program, seed, jumps=True) for seed in range(6)},
+}

@@ -1,0 +1,95 @@
+"""Warnings, 16-bit int and MISRA C, for every kind of program: pytest -n 2 benchmarks/test_c_quality.py"""
+
+import re
+import shlex
+import subprocess
+from functools import cache
+from pathlib import Path
+from runpy import run_path
+
+import pytest
+from avr import on_avr
+from support import ROOT, STRICT, analysed, lowered_to
+
+from trimtab.codegen.emit import emit
+from trimtab.pipeline.equivalence import exercise, first_difference
+from trimtab.runtime import cross_compiler
+
+KINDS = run_path(str(Path(__file__).with_name("program_kinds.py")))["KINDS"]
+# Between them, these print every kernel.
+BUILDS = [
+    ("cortex-m0plus", "int16"),
+    ("cortex-m4f", "float32"),
+    ("cortex-m4f", "int16"),
+    ("rv32imac", "int32"),
+    ("cortex-m0plus", "int32"),
+    ("generic", "int16"),
+    ("cortex-m3", "float32"),
+]
+# The networks get every build, the filters three, and the rest two in turn.
+CASES = [
+    (kind, *build)
+    for k, kind in enumerate(KINDS)
+    for build in (BUILDS if k < 2 else [*BUILDS[:2], BUILDS[3]] if k < 7 else [BUILDS[k % 7], BUILDS[(k + 3) % 7]])
+]
+DEVIATIONS = set(re.findall(r"^\| (\d+\.\d+) \|", (ROOT / "docs/misra.md").read_text(encoding="utf-8"), re.MULTILINE))
+CPP = ("-x", "c++", "-std=c++11", *STRICT[1:])
+
+
+@cache
+def analysis_of(kind):
+    return analysed(KINDS[kind](), horizon=10)
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: " ".join(case))
+def written(request, tmp_path_factory):
+    kind, target, precision = request.param
+    lowered, folder = lowered_to(analysis_of(kind), precision, target), tmp_path_factory.mktemp("c")
+    for name, text in emit(lowered, "net").items():
+        (folder / name).write_text(text)
+    return lowered, folder
+
+
+def test_no_compiler_warns(written):
+    lowered, folder = written
+    # Some warnings come only from GCC's optimiser, so it runs once: on the core, if there is one.
+    gcc = ("gcc",) if lowered.target == "generic" else cross_compiler(lowered.target).command
+    commands = [[*gcc, *STRICT, "-O2", "-S"], [*gcc, *CPP, "-O2", "-fsyntax-only"]]
+    commands += [[name, *flags, "-fsyntax-only"] for name in ("gcc", "clang") for flags in (STRICT, CPP)]
+    commands += [["avr-gcc", "-mmcu=atmega2560", *flags, "-fsyntax-only"] for flags in (STRICT, CPP)]
+    if lowered.target != "generic":
+        triple = "riscv32-none-elf" if lowered.target == "rv32imac" else "arm-none-eabi"
+        core = [flag for flag in gcc if flag.startswith("-m")]
+        commands.append(["clang", f"--target={triple}", *core, "-ffreestanding", *STRICT, "-O2", "-fsyntax-only"])
+    for command in commands:
+        result = subprocess.run([*command, "net.c"], cwd=folder, capture_output=True, text=True, check=False)
+        assert not (result.returncode or result.stderr), f"{shlex.join(command)}\n{result.stderr}"
+
+
+def test_the_avr_agrees_bit_for_bit(written):
+    lowered, folder = written
+    with on_avr(lowered, folder) as board:
+        assert first_difference(board, exercise(lowered, 0)) is None
+
+
+def findings(folder):
+    """With the assembly of every target switched on, and with none."""
+    gnu = ["__GNUC__=12", "__OPTIMIZE__", "__arm__", "__thumb2__", "__ARM_FP=4", "__ARM_ARCH_6M__", "__riscv"]
+    gnu += [f"__ARM_FEATURE_{feature}" for feature in ("DSP", "UNALIGNED", "CLZ")]
+    found = []
+    for defined in gnu, ["NET_PORTABLE"]:
+        command = ["cppcheck", "--quiet", "--addon=misra", "--std=c99", "--platform=unix32"]
+        command += ["--enable=warning,portability", "--template={id} {file}:{line} {code}", *(f"-D{d}" for d in defined)]
+        result = subprocess.run([*command, "net.c"], cwd=folder, capture_output=True, text=True, check=True)
+        assert not result.stdout  # where cppcheck says that the addon could not run
+        found += [line for line in result.stderr.splitlines() if line.strip(" ^")]
+    return sorted({line for line in found if line.split()[0].removeprefix("misra-c2012-") not in DEVIATIONS})
+
+
+def test_every_misra_finding_is_a_listed_deviation(written):
+    assert not findings(written[1])
+
+
+def test_a_new_misra_finding_fails(tmp_path):
+    (tmp_path / "net.c").write_text("int f(int x);\nint f(int x) { return (x > 0) ? f(x - 1) : 010; }\n")
+    assert {line.split()[0] for line in findings(tmp_path)} >= {"misra-c2012-7.1", "misra-c2012-17.2"}
