@@ -131,6 +131,8 @@ class ElementPrinter:
         if not (called or expr.real) and all(uniform(expr.operands[k]) is not None for k in deciding):
             for k in deciding:
                 texts[k] = f"(int32_t){texts[k]}"
+        if expr.op == "select" and expr.operands[0].op in ("greater", "equal") and not texts[0].isidentifier():
+            return f"{texts[0].removeprefix('(int32_t)')} ? {texts[1]} : {texts[2]}"
         if expr.op == "add" and texts[1][:2] == "(-" and expr.operands[1].op == "literal":
             return f"{texts[0]} - {texts[1][2:-1]}"
         return scalar.c.format(*texts, p=self.unit.prefix, f=suffix, status="status")

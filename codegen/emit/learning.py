@@ -42,7 +42,7 @@ def kalman_call(scope: Scope, call: KalmanUpdate | KalmanPredict) -> str:
     small = settings.size <= MOST_UNROLLED_UNKNOWNS and not unit.lowered.compact
     values: dict[str, Any] = {"name": name, "settings": settings, "scaling": scaling, "small": small}
     values |= {"layout": layout, "fixed": fixed, "floating": floating, "real": partial(number, real=True)}
-    unit.helpers.add("UNROLL")
+    unit.helpers.update(["UNROLL", *["RESTRICT"] * (not scaling)])
     if scaling:
         unit.helpers.update(["min", "max"])
         _define(unit, "kalman_loops_fixed.c.j2", inverse_roots=unit.table("inverse roots", fixed.INVERSE_ROOTS))
