@@ -32,7 +32,9 @@ CASES = [
     for k, kind in enumerate(KINDS)
     for build in (BUILDS if k < 2 else [*BUILDS[:2], BUILDS[3]] if k < 7 else [BUILDS[k % 7], BUILDS[(k + 3) % 7]])
 ]
-DEVIATIONS = set(re.findall(r"^\| `?(\d+\.\d+|\w+(?=`))", (ROOT / "docs/misra.md").read_text(encoding="utf-8"), re.MULTILINE))
+DEVIATIONS = set(
+    re.findall(r"^\| `?(\d+\.\d+|\w+(?=`))", (ROOT / "docs/misra.md").read_text(encoding="utf-8"), re.MULTILINE)
+)
 CPP = ("-x", "c++", "-std=c++11", *STRICT[1:])
 
 
@@ -79,7 +81,11 @@ def findings(folder):
     found = []
     for defined in gnu, ["NET_PORTABLE"]:
         command = ["cppcheck", "--quiet", "--inline-suppr", "--addon=misra", "--std=c99", "--platform=unix32"]
-        command += ["--enable=warning,portability", "--template={id} {file}:{line} {code}", *(f"-D{d}" for d in defined)]
+        command += [
+            "--enable=warning,portability",
+            "--template={id} {file}:{line} {code}",
+            *(f"-D{d}" for d in defined),
+        ]
         result = subprocess.run([*command, "net.c"], cwd=folder, capture_output=True, text=True, check=True)
         assert not result.stdout  # where cppcheck says that the addon could not run
         found += [line for line in result.stderr.splitlines() if line.strip(" ^")]

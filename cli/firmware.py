@@ -77,6 +77,8 @@ def firmware(
     if image.period:
         advice = "; give --clock for your board" * (clock is None)
         print_row("period", f"{image.period:g} s, if the core runs at {image.clock / 1e6:g} MHz{advice}")
+    if image.semihosting:
+        print_row("semihosting", "on, so the image needs QEMU or a debugger")
     if not hooks:
         print_row("hooks", f"for QEMU only; copy {image.elf.with_suffix('')}_qemu.c for your board")
         print_row("to run it", shlex.join(image.qemu_command))

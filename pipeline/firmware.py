@@ -36,6 +36,7 @@ class Firmware:
     memory: qemu.MemoryMap
     period: float | None
     clock: float
+    semihosting: bool
     compiler: str
     qemu_command: list[str]
 
@@ -107,6 +108,7 @@ def build_firmware(
         memory,
         None if serve else period,
         clock,
+        values["semihosting"],
         compiler.description,
         machine.command(elf, memory, serve),
     )

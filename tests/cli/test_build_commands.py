@@ -1,10 +1,12 @@
 """compile, verify and bench, as a user runs them."""
 
+import hashlib
 import json
 import re
 import subprocess
 import sys
 from html.parser import HTMLParser
+from importlib.metadata import version
 from itertools import pairwise
 
 import numpy as np
@@ -159,3 +161,19 @@ def test_the_reported_memory_is_the_linked_images(trimtab, tmp_path):
     text, data, bss = map(int, sizes.stdout.splitlines()[-1].split()[:3])
     assert (costs["flash"], costs["ram"]) == (pytest.approx(text + data, abs=16), bss)
     assert costs["stack"] == max(int(line.split("\t")[1]) for line in (tmp_path / "m.su").read_text().splitlines())
+
+
+@needs("qemu-system-arm")
+def test_packages_and_firmware(trimtab, tmp_path):
+    assert trimtab(*COMPILE, "--target", "cortex-m0plus", "--package", "zephyr,platformio")[0] == 0
+    assert (tmp_path / "out/zephyr/module.yml").exists() and (tmp_path / "out/library.json").exists()
+    code, printed = trimtab("firmware", "out", "--ram-size", "64K", "--stack-size", "0x8000", "--run")
+    assert code == 0 and "self-test passed" in printed and "of 65,536 bytes" in printed
+    assert trimtab("firmware", "out", "--ram-size", "lots")[0] == trimtab("firmware", ".")[0] == 2
+
+
+def test_the_header_records_the_version_and_the_models_hash(trimtab, tmp_path):
+    trimtab(*COMPILE)
+    header = (tmp_path / "out/m.h").read_text()
+    assert f"trimtab {version('trimtab')}" in header
+    assert hashlib.sha256((tmp_path / "m.onnx").read_bytes()).hexdigest() in header
