@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,31 @@ Array = NDArray[np.float64]
 SAMPLE_TIME, SAMPLES, WARMUP = 0.02, 1000, 50
 TRIMS = np.linspace(1, 20, 8)  # deg of angle of attack, one training record at each
 RMS = 1.5  # deg of elevator
+EFFORT = 0.35  # of a gray box; the NARX has to find its structure too, and gets twice that
 INPUTS, OUTPUTS = ["command"], ["alpha", "q"]
+GOALS: dict[str, Callable[[dict[str, float]], bool]] = {
+    "alpha within 0.004 deg in level flight": lambda metrics: metrics["alpha_rmse_level"] <= 0.004,
+    "q within 0.0076 deg/s in level flight": lambda metrics: metrics["q_rmse_level"] <= 0.0076,
+    "alpha within 0.02 deg as it rises": lambda metrics: metrics["alpha_rmse_rising"] <= 0.02,
+    "q within 0.04 deg/s as alpha rises": lambda metrics: metrics["q_rmse_rising"] <= 0.04,
+}
+
+
+class Coefficient(torch.nn.Module):
+    """The usual build-up: a static term, pitch damping and a cubic in the elevator, each an unknown curve of alpha.
+
+    A plain network of all three arguments is poor at such products, and leaves three to four times the error.
+    """
+
+    def __init__(self, units: int, size: float) -> None:
+        super().__init__()
+        self.curves = Unknown([(-5, 25)], units, size, results=5)
+
+    def forward(self, airflow: torch.Tensor) -> torch.Tensor:
+        q, elevator = airflow[:, 1:2] / 100, airflow[:, 2:3] / f16.ELEVATOR_LIMIT
+        square = elevator * elevator
+        terms = torch.cat([torch.ones_like(q), q, elevator, square, square * elevator], dim=1)
+        return torch.sum(self.curves(airflow[:, :1]) * terms, dim=1, keepdim=True)
 
 
 class ShortPeriod(Equations):
@@ -31,21 +56,18 @@ class ShortPeriod(Equations):
         super().__init__()
         rate = f16.ELEVATOR_RATE_LIMIT
         self.states = {"alpha": (-15, 40), "q": (-60, 60), "elevator": (-25, 25), "elevator_rate": (-rate, rate)}
-        # Ranges wider than the flights start the networks nearly linear in pitch rate and elevator, as aircraft are.
-        usual = [(0, 20), (-200, 200), (-50, 50)]
-        self.lift = Unknown(usual, units=10, size=0.3)
-        self.moment = Unknown(usual, units=20, size=0.03)
+        self.lift, self.moment = Coefficient(units=8, size=0.3), Coefficient(units=14, size=0.03)
         force = aircraft.dynamic_pressure * f16.WING_AREA
         self.gravity_rate = math.degrees(f16.GRAVITY / aircraft.speed)
         self.rate_per_lift = math.degrees(force / (f16.MASS * aircraft.speed))
         self.acceleration_per_moment = math.degrees(force * f16.CHORD / f16.PITCH_INERTIA)
 
     def forward(self, state: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
-        airflow, q, elevator, rate = state[:, :3], state[:, 1:2], state[:, 2:3], state[:, 3:]
+        q, elevator, rate = state[:, 1:2], state[:, 2:3], state[:, 3:]
         lag, damping = f16.ACTUATOR_TIME_CONSTANT, f16.ACTUATOR_DAMPING
-        alpha_rate = q + self.gravity_rate - self.rate_per_lift * self.lift(airflow)
+        alpha_rate = q + self.gravity_rate - self.rate_per_lift * self.lift(state)
         actuator = (inputs - elevator - 2 * damping * lag * rate) / lag**2
-        return torch.cat([alpha_rate, self.acceleration_per_moment * self.moment(airflow), rate, actuator], dim=1)
+        return torch.cat([alpha_rate, self.acceleration_per_moment * self.moment(state), rate, actuator], dim=1)
 
     def guess_state(self, inputs: torch.Tensor, measured: torch.Tensor) -> torch.Tensor:
         return torch.cat([measured, inputs, torch.zeros_like(inputs)], dim=1)
@@ -76,13 +98,14 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
         for name, trend in (("level", 0 * ramp), ("rising", ramp))
     }
 
-    fitted = {}
+    fitted, fit_to = {}, partial(fit, inputs=INPUTS, outputs=OUTPUTS, seed=seed)
     for name, logs in training.items():
         progress(f"Fitting the gray box to {name} excitation")
-        fitted[name] = fit(logs, INPUTS, OUTPUTS, equations=ShortPeriod(aircraft), seed=seed).model
+        fitted[name] = fit_to(logs, equations=ShortPeriod(aircraft), effort=EFFORT).model
     # A NARX has to learn the actuator too, which takes steps as well as multisines.
     progress("Fitting a NARX to the multisine and random records together")
-    fitted["narx"] = fit(training["multisine"] + training["random"], INPUTS, OUTPUTS, model="narx", seed=seed).model
+    both = training["multisine"] + training["random"]
+    fitted["narx"] = fit_to(both, model="narx", effort=2 * EFFORT).model
 
     progress("Compiling the multisine gray box, and flying the tests through its C")
     with tempfile.TemporaryDirectory() as scratch:

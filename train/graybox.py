@@ -14,6 +14,8 @@ from .dataset import Array, Dataset
 from .layers import Scaling
 from .model import Cell, Model
 
+_SHARPNESS = 0.35
+
 
 class Equations(torch.nn.Module):
     """Subclass this and write `forward`. Tensors have one row per sample and are in physical units.
@@ -40,26 +42,35 @@ class Equations(torch.nn.Module):
 
 
 class Unknown(torch.nn.Module):
-    """An unknown scalar function: a tanh layer beside a linear bypass. It starts at zero.
+    """An unknown function: a tanh layer beside a linear bypass. It starts at zero.
 
-    `ranges` gives the usual range of each argument, and `size` the rough size of the result.
+    `ranges` gives the usual range of each argument, `results` the number of columns that it gives, and `size` their
+    rough size.
     """
 
-    def __init__(self, ranges: Sequence[tuple[float, float]], units: int = 8, size: float = 1.0) -> None:
+    def __init__(
+        self, ranges: Sequence[tuple[float, float]], units: int = 8, size: float = 1.0, results: int = 1
+    ) -> None:
         super().__init__()
         self.arguments = Scaling.of_range(_checked_ranges(ranges, "the arguments of an Unknown"))
-        self.bypass = torch.nn.Linear(len(ranges), 1)
+        self.bypass = torch.nn.Linear(len(ranges), results)
         self.hidden = torch.nn.Linear(len(ranges), units)
-        self.readout = torch.nn.Linear(units, 1, bias=False)
+        self.readout = torch.nn.Linear(units, results, bias=False)
         self.size = size
         self.reset(np.random.default_rng(0))
 
     @torch.no_grad()
     def reset(self, random: np.random.Generator) -> None:
+        """Each unit bends in its own part of the ranges, the more sharply the more there are (Nguyen and Widrow)."""
         for parameter in (*self.bypass.parameters(), self.readout.weight):
             parameter.zero_()
-        for parameter in self.hidden.parameters():
-            parameter.copy_(torch.from_numpy(random.standard_normal(parameter.shape)))
+        units, arguments = self.hidden.weight.shape
+        directions = random.standard_normal((units, arguments))
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True) * np.sign(directions[:, :1])
+        centres = 2 * (np.arange(units) + random.uniform(0.25, 0.75, units)) / units - 1
+        sharpness = max(1.0, _SHARPNESS * units ** (1 / arguments))
+        self.hidden.weight.copy_(torch.from_numpy(sharpness * directions))
+        self.hidden.bias.copy_(torch.from_numpy(-sharpness * centres))
 
     def forward(self, arguments: torch.Tensor) -> torch.Tensor:
         scaled = self.arguments.standardise(arguments)
