@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..codegen import InputError, Status, sampling
 from ..codegen.calibrate import as_runs, work
@@ -12,6 +13,7 @@ from ..codegen.graph import Array, Interval, Node
 from ..codegen.lower import Analysis
 from ..codegen.lowered.exact import Exact
 from ..codegen.lowered.statements import Lowered
+from ..codegen.programs import Entry
 from ..codegen.reference import Reference
 
 EFFORT = 6e8  # multiply-adds, which bounds the number of samples for a large model
@@ -141,7 +143,8 @@ class Trial:
                 call, columns = lowered.calls[name], self._columns[name]
                 arguments, expected = arguments[:lanes], answers[step][:lanes]
                 codes, status = exact.call(name, exact.call(call.encoders[0], arguments)[0])
-                samples, saturated = samples + len(status), saturated + int(np.sum(status & Status.SATURATED))
+                familiar = _within_training(self.program.entries[name], arguments)
+                samples, saturated = samples + len(status), saturated + int(np.sum(status[familiar] & Status.SATURATED))
                 if call.decoder:
                     outside = np.abs(expected - np.clip(expected, *self._usual.at(columns)))
                     size = np.maximum(self.span[columns], outside / FAR_OUTSIDE)
@@ -153,6 +156,14 @@ class Trial:
                     of_calls.append(error.max(axis=1))
                     by_step[step] = max(by_step[step], error.max())
         return Errors(worst, self.span, samples, saturated, np.concatenate(of_calls), by_level, by_step)
+
+
+def _within_training(entry: Entry, arguments: Array) -> NDArray[np.bool_]:
+    """Other calls report a saturation by design, which says nothing about the scaling."""
+    low, high = np.hstack(
+        [node.data.trained or np.outer([-np.inf, np.inf], np.ones(node.size)) for node in entry.arguments]
+    )
+    return np.asarray(np.all((low <= arguments) & (arguments <= high), axis=1))
 
 
 def _spread_over(rows: Array, count: int, rng: np.random.Generator) -> Array:

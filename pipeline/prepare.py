@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 
 from ..blocks import learner_from, with_learner
+from ..blocks.trim import LAYER, Trim, with_trim
 from ..codegen import InputError, Program, load_model, to_onnx
-from ..codegen.calibrate import calibrate, settled_states
+from ..codegen.calibrate import Calibration, calibrate, settled_states
 from ..codegen.graph import Array
 from ..codegen.lower import Analysis
 from ..codegen.onnx_io import OnnxReader, Reading
@@ -68,9 +69,22 @@ def prepare(source: Source, options: Options) -> Prepared:
     if options.learn:
         outputs = dict(zip(program.step.outputs, fixed.step.outputs.values(), strict=True))
         ranged = replace(fixed, entries={**fixed.entries, "step": replace(fixed.step, outputs=outputs)})
-        fixed = simplify(with_learner(ranged, learner_from(options.learn), calibration))
+        fixed = simplify(_learning(ranged, metadata_of(model), options, calibration))
         calibration = calibrate(fixed, options.horizon, recorded)
     return Prepared(Analysis(fixed, calibration), model, ranges, recorded, checked)
+
+
+def _learning(program: Program, metadata: dict[str, Any], options: Options, calibration: Calibration) -> Program:
+    """A fitted model learns a correction to its outputs, unless the options name layers of its own."""
+    assert options.learn
+    learner = learner_from(options.learn)
+    if "trim" not in metadata or set(learner.layers) - {LAYER} or options.outputs:
+        return with_learner(program, learner, calibration)
+    try:
+        trim = Trim(**metadata["trim"])
+    except TypeError:
+        raise InputError("the model's settings for learning are damaged. Fit it again.") from None
+    return with_trim(program, trim, learner, calibration)
 
 
 def _take_in_data(reader: OnnxReader, ranges: dict[str, Any], options: Options) -> Array:

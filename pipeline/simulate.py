@@ -10,7 +10,7 @@ import onnx
 
 from ..codegen import InputError, load_model
 from ..codegen.graph import Array
-from ..codegen.onnx_io.model_file import cut_to, metadata_of
+from ..codegen.onnx_io.model_file import cut_to, graph_inputs, metadata_of
 from ..runtime.logs import ColumnKey, Log, read_log, write_log
 from ..runtime.records import list_rows, read_timeline
 from .build import Build
@@ -47,7 +47,11 @@ def simulate(
     log = log if isinstance(log, Log) else read_log(log)
     if not 0 <= warmup < len(log):
         raise InputError(f"A warm-up of {warmup} rows does not fit the {len(log)} rows of '{log.source}'. Shorten it.")
-    given, measured, trained = (metadata["signals"][name] for name in ("u", "measured", "last_input"))
+    given, measured = metadata["signals"]["u"], metadata["signals"]["measured"]
+    # Earlier files keep the trained range on a state of its own.
+    trained = (
+        given.get(f"trained_{end}", metadata["signals"].get("last_input", given)[end]) for end in ("low", "high")
+    )
     inputs, outputs = _columns(inputs, given, "inputs"), _columns(outputs, measured, "outputs")
     u = log.select(inputs)
     log.check_units(inputs, given["units"])
@@ -71,7 +75,7 @@ def simulate(
         notes.append(
             f"An input is empty at {list_rows(log.rows[~complete])}. The model is held, and predicts nothing there."
         )
-    for name, signal, low, high in zip(given["labels"], u.T, trained["low"], trained["high"], strict=True):
+    for name, signal, low, high in zip(given["labels"], u.T, *trained, strict=True):
         if (outside := (signal < low) | (signal > high)).any():
             notes.append(
                 f"'{name}' is outside the trained range, {low:.4g} to {high:.4g}, at {list_rows(log.rows[outside])}."
@@ -84,30 +88,34 @@ def _open(model: str | Path | Build) -> tuple[dict[str, Any], Call]:
     source = Build.load(model) if not isinstance(model, Build) and Path(model).is_dir() else model
     graph = onnx.load_model_from_string(source.model) if isinstance(source, Build) else load_model(source)
     metadata = metadata_of(graph)
-    if not {"u", "measured", "state", "last_input"} <= set(metadata.get("signals", ())):
+    if metadata.get("entries", {}).get("prime", {}).get("inputs") != ["u", "measured"]:
         name = model.name if isinstance(model, Build) else model
         raise InputError(f"'{name}' has no way to be primed. Give a model from trimtab fit, or a build of one.")
     if isinstance(source, Build):
         host = source.host()
         return metadata, lambda entry, rows: host.call(entry, rows).outputs
-    return metadata, _onnx_caller(graph, metadata["signals"])
+    return metadata, _onnx_caller(graph, metadata)
 
 
-def _onnx_caller(model: onnx.ModelProto, signals: dict[str, Any]) -> Call:
-    step, prime = (open_session(cut_to(model, names))[1] for names in (["y", "next_state"], ["primed_state"]))
-    feeds = {name: np.array([signals[name].get("initial", signals[name]["low"])]) for name in signals if name != "y"}
-    split = feeds["u"].shape[1]
+def _onnx_caller(model: onnx.ModelProto, metadata: dict[str, Any]) -> Call:
+    entries, signals = metadata["entries"], metadata["signals"]
+    sessions = {
+        name: open_session(cut_to(model, [*entry["outputs"], *entry["updates"].values()]))[1]
+        for name, entry in entries.items()
+    }
+    feeds = {}
+    for item in graph_inputs(model):
+        shape = [dimension.dim_value for dimension in item.type.tensor_type.shape.dim]
+        feeds[item.name] = np.reshape(signals[item.name].get("initial", signals[item.name]["low"]), shape)
 
-    def call(entry: str, rows: Array) -> Array:
-        results = np.empty((len(rows), feeds["measured"].shape[1]))
-        for row, result in zip(rows[:, None], results, strict=True):
-            feeds["u"] = row[:, :split]
-            if entry == "prime":
-                feeds["state"] = prime(feeds | {"measured": row[:, split:]})["primed_state"]
-            else:
-                stepped = step(feeds)
-                result[:], feeds["state"] = stepped["y"][0], stepped["next_state"]
-        return results
+    def call(name: str, rows: Array) -> Array:
+        entry, outputs = entries[name], []
+        for row in rows[:, None]:
+            feeds.update(zip(entry["inputs"], np.hsplit(row, [feeds["u"].size]), strict=False))
+            results = sessions[name](feeds)
+            feeds.update({state: results[update] for state, update in entry["updates"].items()})
+            outputs += [results[output][0] for output in entry["outputs"]]
+        return np.array(outputs)
 
     return call
 

@@ -12,10 +12,12 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from .dataset import Array, Dataset
 from .levenberg import train
 from .model import Cell, Model, Step, assemble, kalman_gain, linearise
-from .validation import Fold, Stage, relax
+from .validation import STAGE_ITERATIONS, Fold, Stage, relax
 
 _LEAD_IN_DECAY = 1e-2
-_LEAD_IN_ITERATIONS = (8, 35)  # short segments are cheap, and settle the shape before long ones are tried
+# Short segments are cheap, and settle the shape before long ones are tried.
+_FIRST_ITERATIONS, _LEAD_IN_ITERATIONS = 8, 35
+_LEAST_EFFORT = 1 / 3
 
 
 class TorchDynamics:
@@ -43,8 +45,8 @@ class TorchDynamics:
         cell = self.module(weights)
 
         @torch.inference_mode()
-        def step(time: int, state: Array) -> Array:
-            return np.hstack([part.numpy() for part in cell(torch.from_numpy(state), torch.from_numpy(inputs[time]))])
+        def step(time: int, state: Array, result: Array) -> None:
+            result[:] = torch.cat(cell(torch.from_numpy(state), torch.from_numpy(inputs[time])), dim=1).numpy()
 
         return step
 
@@ -78,18 +80,23 @@ def from_cell(cell: Cell, spreads: dict[str, float], state_limits: Array, data: 
     return assemble(dynamics, dynamics.initial_weights, dynamics.per_weight(spreads), gain, taps, limits)
 
 
-def train_cell(model: Model, fold: Fold, decays: Sequence[float]) -> Iterator[Stage]:
+def train_cell(model: Model, fold: Fold, decays: Sequence[float], effort: float) -> Iterator[Stage]:
     """The path of an untrained cell. Its observer is designed afresh while the dynamics are still taking shape."""
     # Each step in time costs far more in PyTorch, so the long horizon of a slow plant is left out.
-    for iterations in _LEAD_IN_ITERATIONS:
+    for iterations in _FIRST_ITERATIONS, cell_iterations(_LEAD_IN_ITERATIONS, effort):
         model = train(_with_new_observer(model, fold.training.data), fold.lead_in[0], _LEAD_IN_DECAY, iterations)
-    yield from relax(model, fold.lead_in[-1] if len(fold.lead_in) > 1 else fold.training, decays)
+    segments = fold.lead_in[-1] if len(fold.lead_in) > 1 else fold.training
+    yield from relax(model, segments, decays, cell_iterations(STAGE_ITERATIONS, effort))
+
+
+def cell_iterations(usual: int, effort: float) -> int:
+    """A cell has no other structures to try, so effort sets how long it trains."""
+    return round(usual * max(effort, _LEAST_EFFORT))
 
 
 def _with_new_observer(model: Model, data: Dataset) -> Model:
     outputs, states = model.gain.shape
-    state = model.dynamics.start(np.zeros((1, len(data.inputs))), np.zeros((1, outputs)))[0]
-    transition, readout = linearise(model.dynamics, model.weights, state, np.zeros(len(model.taps)), outputs)
+    transition, readout = linearise(model, data)
     gain = np.nan_to_num(kalman_gain(transition, readout, 0.1 * np.eye(states), np.eye(outputs)))
     count = len(model.weights)
     limits = model.state_limits, model.output_limits

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import reduce
 from itertools import pairwise
 from typing import Any
@@ -10,19 +11,21 @@ import numpy as np
 import onnx
 import torch
 
+from ..blocks.trim import Trim
 from ..codegen import CheckError, InputError
 from ..codegen.onnx_io.model_file import METADATA_KEY
 from ..pipeline.accuracy import Trial
 from ..pipeline.options import Options
 from ..pipeline.precision import SAFE_SHARE, PrecisionSearch
 from ..pipeline.prepare import prepare
-from .dataset import Dataset, Signals
+from .dataset import Array, Dataset, Signals
 from .export import to_onnx
 from .layers import Clip, Scaling, dense
-from .model import Model
+from .model import Model, poles
 from .selection import trimmed
 
 _TRAINED_SLACK = 0.05  # of the span, so that noise on an input at its edge is not flagged
+_FINEST_ERROR = 1e-4  # of the span; a log without noise would leave the learner no room to move
 
 
 class Member(torch.nn.Module):
@@ -47,10 +50,9 @@ class Member(torch.nn.Module):
 
 
 class Committee(torch.nn.Module):
-    """The state is a flag that is set until the first call, the past inputs (newest first), and each member's own.
+    """The state is the past inputs (newest first), then each member's own. `fresh` is one until the first call.
 
-    A second state, `last_input`, is never read. Its range is the one trained on, so the C reports an input outside
-    that range as a saturation, while the model itself extrapolates as far as its wider limits.
+    That flag is a state of its own, since the compiler gives 32 bits to all that feeds a comparison.
     """
 
     def __init__(self, models: Sequence[Model], data: Dataset) -> None:
@@ -60,17 +62,16 @@ class Committee(torch.nn.Module):
         self.clip_inputs, self.clip_measured = Clip(data.inputs.limits), Clip(data.outputs.limits)
         self.members = torch.nn.ModuleList(Member(model, len(data.inputs)) for model in models)
         self.delays = max(int(model.taps[:, 0].max()) for model in models)
-        self.sizes = [1, self.delays * len(data.inputs), *(model.gain.shape[1] for model in models)]
+        self.sizes = [self.delays * len(data.inputs), *(model.gain.shape[1] for model in models)]
 
     def forward(
-        self, u: torch.Tensor, measured: torch.Tensor, state: torch.Tensor, last_input: torch.Tensor
+        self, u: torch.Tensor, measured: torch.Tensor, state: torch.Tensor, fresh: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        limited = self.clip_inputs(u)
-        u = self.inputs.standardise(limited)
+        u = self.inputs.standardise(self.clip_inputs(u))
         measured = self.outputs.standardise(self.clip_measured(measured))
         edges = np.cumsum([0, *self.sizes]).tolist()
-        flag, past, *states = (state[:, start:stop] for start, stop in pairwise(edges))
-        fresh, cleared = flag > 0.5, torch.zeros_like(flag)
+        past, *states = (state[:, start:stop] for start, stop in pairwise(edges))
+        cleared, fresh = torch.zeros_like(fresh), fresh > 0
         # The first priming sample stands for all the inputs before it.
         line = steady = u
         if self.delays:
@@ -80,48 +81,48 @@ class Committee(torch.nn.Module):
         outputs, free, primed = zip(*results, strict=True)
 
         def join(inputs: torch.Tensor, own: Sequence[torch.Tensor]) -> torch.Tensor:
-            return torch.cat([cleared, *([inputs[:, : self.sizes[1]]] if self.delays else []), *own], dim=1)
+            return torch.cat([*([inputs[:, : self.sizes[0]]] if self.delays else []), *own], dim=1)
 
-        return self.outputs.physical(_trimmed_mean(outputs)), join(line, free), join(steady, primed), limited
+        return self.outputs.physical(_trimmed_mean(outputs)), join(line, free), join(steady, primed), cleared
 
 
-def committee_to_onnx(models: Sequence[Model], data: Dataset, tolerance: float) -> onnx.ModelProto:
+def committee_to_onnx(models: Sequence[Model], data: Dataset, tolerance: float, rmse: Array) -> onnx.ModelProto:
     committee = Committee(models, data).float()
     first_input, first_output = data.inputs.values[:1], data.outputs.values[:1]
     past_limits = np.tile(data.inputs.standardise(data.inputs.limits), committee.delays)
-    limits = np.hstack([[[0.0], [1.0]], past_limits, *(model.state_limits for model in models)])
+    limits = np.hstack([past_limits, *(model.state_limits for model in models)])
     # Without priming, the model starts as the log did.
     starts = [model.dynamics.start(first_input, first_output) for model in models]
-    initial = np.clip(np.hstack([[[1.0]], np.tile(first_input, committee.delays), *starts])[0], *limits)
+    initial = np.clip(np.hstack([np.tile(first_input, committee.delays), *starts])[0], *limits)
     trained = data.inputs.seen + _TRAINED_SLACK * np.outer([-1, 1], np.ptp(data.inputs.seen, axis=0))
-    watch = {"last_input": "next_last_input"}
     metadata = {
         "version": 1,
         "sample_time": data.sample_time,
         "tolerance": tolerance,
+        "trim": asdict(_trim(models, data, rmse)),
         "signals": {
-            "u": _describe(data.inputs),
+            "u": _describe(data.inputs) | {"trained_low": trained[0].tolist(), "trained_high": trained[1].tolist()},
             "measured": _describe(data.outputs),
             "y": {"units": data.outputs.units, "labels": data.outputs.names},
             "state": {"low": limits[0].tolist(), "high": limits[1].tolist(), "initial": initial.tolist()},
-            "last_input": {
-                "low": trained[0].tolist(),
-                "high": trained[1].tolist(),
-                "initial": data.inputs.mean.tolist(),
-            },
+            "fresh": {"low": [0], "high": [1], "initial": [1]},
         },
         "entries": {
-            "step": {"inputs": ["u"], "outputs": ["y"], "updates": {"state": "next_state"} | watch},
-            "prime": {"inputs": ["u", "measured"], "outputs": [], "updates": {"state": "primed_state"} | watch},
+            "step": {"inputs": ["u"], "outputs": ["y"], "updates": {"state": "next_state", "fresh": "next_fresh"}},
+            "prime": {
+                "inputs": ["u", "measured"],
+                "outputs": [],
+                "updates": {"state": "primed_state", "fresh": "next_fresh"},
+            },
         },
     }
-    examples = [torch.zeros(1, size) for size in (len(data.inputs), len(data.outputs), len(initial), len(data.inputs))]
+    examples = [torch.zeros(1, size) for size in (len(data.inputs), len(data.outputs), len(initial), 1)]
     try:
         model = to_onnx(
             committee,
             examples,
-            input_names=["u", "measured", "state", "last_input"],
-            output_names=["y", "next_state", "primed_state", "next_last_input"],
+            input_names=["u", "measured", "state", "fresh"],
+            output_names=["y", "next_state", "primed_state", "next_fresh"],
             metadata=metadata,
         )
     except torch.onnx.OnnxExporterError as error:
@@ -130,6 +131,13 @@ def committee_to_onnx(models: Sequence[Model], data: Dataset, tolerance: float) 
     metadata["tolerance"] = max(tolerance, _reachable_tolerance(model))
     onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
     return model
+
+
+def _trim(models: Sequence[Model], data: Dataset, rmse: Array) -> Trim:
+    low, high = np.hstack([data.outputs.seen, data.inputs.seen]).tolist()
+    slowest = np.median([np.abs(1 - poles(model, data)).min() for model in models])
+    error = np.maximum(rmse, _FINEST_ERROR * np.ptp(data.outputs.seen, axis=0))
+    return Trim(error.tolist(), low, high, float(1 / np.clip(slowest, 10 / len(data), 1)))
 
 
 def _reachable_tolerance(model: onnx.ModelProto) -> float:

@@ -37,8 +37,6 @@ Tried = TypeVar("Tried")
 
 MODEL_KINDS = ("auto", "linear", "narx", "state-space", "gru", "graybox")
 
-_SEARCH_EFFORT = 50.0
-_REFIT_EFFORT = 30.0
 # An independent error of this share of the RMSE adds under 5% to it, even if it is at its worst all the time.
 _ROUNDING_SHARE = 0.3
 
@@ -79,7 +77,8 @@ class FittedModel:
 
     def save(self, path: str | Path) -> Path:
         """Write an ONNX file that `trimtab compile` takes with no further options."""
-        write_whole(path, committee_to_onnx(self.members, self.data, self.tolerance).SerializeToString())
+        model = committee_to_onnx(self.members, self.data, self.tolerance, self.held_out_rmse)
+        write_whole(path, model.SerializeToString())
         return Path(path)
 
 
@@ -132,14 +131,7 @@ def fit(
         horizon = choose_horizon(data, random)
         folds, whole = make_folds(data, horizon, random), make_fold(data, NOTHING, horizon, random)
         unfamiliar = unfamiliar_inputs(data)
-        search = Search(
-            data,
-            folds,
-            max_weights,
-            effort * _SEARCH_EFFORT,
-            random,
-            lambda label, done: progress(label, 0.8 * done),
-        )
+        search = Search(data, folds, max_weights, effort, random, lambda label, done: progress(label, 0.8 * done))
         linear = _require(search.try_linear(), "linear", max_weights)
         best_linear = choose_linear(linear, folds, unfamiliar)
         baseline = fitted = _finish([best_linear], whole, effort / 10, random)
@@ -164,7 +156,7 @@ def fit(
 
 def _finish(committee: list[Trial], whole: Fold, effort: float, random: np.random.Generator) -> FittedModel:
     data = whole.training.data
-    members = tuple(refit(trial, whole, effort * _REFIT_EFFORT / len(committee), random) for trial in committee)
+    members = tuple(refit(trial, whole, effort / len(committee), random) for trial in committee)
     held_out = np.concatenate(held_out_errors(committee))
     training = combine([free_run_errors(member, whole.scoring) for member in members])
     rmse = [data.outputs.deviation * np.sqrt(np.mean(errors**2, axis=0)) for errors in (held_out, training)]

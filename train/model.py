@@ -12,15 +12,16 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from .dataset import Array, Indices
+from .dataset import Array, Dataset, Indices
 from .segments import Segments
 
-Step = Callable[[int, Array], Array]
+Step = Callable[[int, Array, Array], object]
 
 
 class Dynamics(Protocol):
-    """A step returns the proposed state and the output side by side, for a batch of states."""
+    """A step gives the proposed state and the output side by side, for a batch of states."""
 
     @property
     def chunk_elements(self) -> int:
@@ -30,7 +31,7 @@ class Dynamics(Protocol):
         """A guess at the state from one sample."""
 
     def stepper(self, weights: Array, inputs: Array) -> Step:
-        """The step as a function of time and state, given the delayed inputs at all times."""
+        """The step as a function of time, state and where its result goes, given the delayed inputs at all times."""
 
     def pull_back(self, weights: Array, states: Array, inputs: Array, mix: Array, by_weight: Array) -> Array:
         """For each sample, its `mix` matrix times the step's Jacobian to the state. Fills `by_weight` likewise."""
@@ -79,21 +80,21 @@ class Model:
 
     def run(self, segments: Segments) -> Run:
         measured, gain = segments.measured, self.gain
-        low, high = self.state_limits
-        size = len(low)
+        (length, batch, outputs), size = measured.shape, gain.shape[1]
+        # The loop's time is all overhead, which is least on arrays of one shape whose columns are contiguous.
+        low, high = (np.asfortranarray(np.tile(side, (batch, 1))) for side in self.state_limits)
         step = self.dynamics.stepper(self.weights, segments.data.delayed_inputs(segments.rows, self.taps))
-        states = np.empty((len(measured) + 1, measured.shape[1], size))
-        unclipped = np.empty((*measured.shape[:2], size + measured.shape[2]))
+        states, unclipped = (np.empty((length + 1, width, batch)).mT for width in (size, size + outputs))
         first = self.dynamics.start(segments.data.inputs.values[segments.rows[0]], measured[0])
         state = states[0] = np.clip(first, low, high)
         priming = int(segments.primed.sum(axis=0).max())
-        for time in range(len(measured)):
-            result = step(time, state)
+        rows = zip(range(length), unclipped, unclipped[..., :size], states[1:], strict=False)
+        for time, result, proposed, following in rows:
+            step(time, state, result)
             if time < priming:
-                result[:, :size] += (segments.primed[time, :, None] * (measured[time] - result[:, size:])) @ gain
-            unclipped[time] = result
-            state = np.minimum(np.maximum(result[:, :size], low), high, out=states[time + 1])
-        return Run(states[:-1], unclipped, np.clip(unclipped[..., size:], *self.output_limits))
+                proposed[...] += (segments.primed[time, :, None] * (measured[time] - result[:, size:])).dot(gain)
+            state = np.minimum(np.maximum(proposed, low, out=following), high, out=following)
+        return Run(states[:-1], unclipped[:-1], np.clip(unclipped[:-1, :, size:], *self.output_limits))
 
 
 def assemble(
@@ -105,12 +106,17 @@ def assemble(
     return Model(dynamics, taps, *limits, parameters, parameters, np.concatenate([spread, gain_spread.ravel()]))
 
 
-def linearise(dynamics: Dynamics, weights: Array, state: Array, inputs: Array, outputs: int) -> tuple[Array, Array]:
-    """The Jacobians of the next state and of the output to the state, at one point."""
-    width = len(state) + outputs
-    unused = np.empty((1, width, len(weights)))
-    (jacobian,) = dynamics.pull_back(weights, state[None], inputs[None], np.eye(width)[None], unused)
-    return jacobian[: len(state)], jacobian[len(state) :]
+def linearise(model: Model, data: Dataset) -> tuple[Array, Array]:
+    """The Jacobians of the next state and of the output to the state, at the mean of the data."""
+    outputs, size = model.gain.shape
+    state = model.dynamics.start(np.zeros((1, len(data.inputs))), np.zeros((1, outputs)))
+    inputs, unused = np.zeros((1, len(model.taps))), np.empty((1, size + outputs, len(model.weights)))
+    (jacobian,) = model.dynamics.pull_back(model.weights, state, inputs, np.eye(size + outputs)[None], unused)
+    return jacobian[:size], jacobian[size:]
+
+
+def poles(model: Model, data: Dataset) -> NDArray[np.complex128]:
+    return np.linalg.eigvals(np.nan_to_num(linearise(model, data)[0])).astype(np.complex128)
 
 
 def kalman_gain(transition: Array, readout: Array, process_noise: Array, sensor_noise: Array) -> Array:

@@ -96,11 +96,17 @@ class Network:
         size, width = carry.shape
         joined, readout = np.hstack([bypass @ spread, hidden]), readout @ spread
         joined[:size, :width] += carry
-        by_state, driven = joined[:size], inputs @ joined[size:-1] + joined[-1]
+        to_units, to_result = joined[:, width:].T.copy(), np.vstack([joined[:, :width], readout]).T.copy()
+        # One column for each segment: its state, its inputs, a one and its activations.
+        values = np.ones((to_result.shape[1], inputs.shape[1]))
+        own_state, own_inputs = values[:size].T, values[size : len(joined) - 1].T
+        features, activations = values[: len(joined)], values[len(joined) :]
 
-        def step(time: int, state: Array) -> Array:
-            total: Array = state.dot(by_state) + driven[time]
-            return total[:, :width] + np.tanh(total[:, width:]).dot(readout) if self.units else total
+        def step(time: int, state: Array, result: Array) -> None:
+            own_state[...], own_inputs[...] = state, inputs[time]
+            if self.units:
+                np.tanh(to_units.dot(features), activations)
+            to_result.dot(values, result.T)
 
         return step
 

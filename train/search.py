@@ -11,7 +11,7 @@ from .autodiff import train_cell
 from .dataset import Dataset, Indices
 from .gru import gru
 from .levenberg import anchored, train
-from .model import Model, linearise
+from .model import Model, poles
 from .networks import SHARP, SMOOTH, Prior, add_units, weights_per_unit
 from .segments import NOTHING, for_training
 from .selection import choose_committee, held_out_errors
@@ -29,6 +29,7 @@ _MOST_BASES = 4
 _GRU_UNITS = (2, 4, 8)
 _CELL_DECAYS = (2e-2, 1e-3, 5e-5)
 _SHORT_LOG = 2500
+_WORK_PER_EFFORT = 50.0
 
 
 class Recipe(NamedTuple):
@@ -60,9 +61,7 @@ def choose_horizon(data: Dataset, random: np.random.Generator) -> int:
     pilot = starts.arx(data, data.records, 2, np.zeros(len(data.inputs), dtype=np.int64))
     for horizon in (USUAL_HORIZON // 8, USUAL_HORIZON):
         pilot = train(pilot, for_training(data, NOTHING, horizon, 3000, random), 0.0, 10)
-    state, inputs = np.zeros(pilot.gain.shape[1]), np.zeros(len(pilot.taps))
-    transition, _ = linearise(pilot.dynamics, pilot.weights, state, inputs, len(data.outputs))
-    slowest = 1 / max(1 - np.abs(np.linalg.eigvals(transition)).max(), 1e-6)
+    slowest = 1 / max(1 - np.abs(poles(pilot, data)).max(), 1e-6)
     longest = max(record.stop - record.start for record in data.records)
     return int(max(USUAL_HORIZON, min(3 * slowest, _LONGEST_HORIZON, longest, len(data) / 3)))
 
@@ -80,7 +79,7 @@ class Search:
     effort: float
     random: np.random.Generator
     report: Callable[[str, float], None]
-    spent: float = 0.0
+    spent: float = 0.0  # in efforts
     linear: dict[tuple[str, int], Trial] = field(default_factory=dict)
 
     def try_linear(self) -> list[Trial]:
@@ -133,7 +132,7 @@ class Search:
     def try_cell(self, label: str, model: Model) -> list[Trial]:
         """A PyTorch cell costs some ten times as much to train, so it is validated on fewer folds."""
         folds = self.folds[1::3] if len(self.data) <= _SHORT_LOG else self.folds[1:2]
-        return self._validate(label, lambda fold: train_cell(model, fold, _CELL_DECAYS), folds, 2)
+        return self._validate(label, lambda fold: train_cell(model, fold, _CELL_DECAYS, self.effort), folds, 2)
 
     def _promising(self, paths: list[list[Trial]]) -> bool:
         committee = choose_committee(paths, self.max_weights, len(self.data))
@@ -177,6 +176,6 @@ class Search:
 
     def _validate(self, label: str, path: Path, folds: Sequence[Fold], least: int) -> list[Trial]:
         trials = cross_validate(label, path, folds, least)
-        self.spent += sum(stage.model.work for stage in trials[-1].stages.values())
+        self.spent += sum(stage.model.work for stage in trials[-1].stages.values()) / _WORK_PER_EFFORT
         self.report(label, min(1.0, self.spent / self.effort))
         return trials

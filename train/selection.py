@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from .autodiff import cell_iterations
 from .dataset import Array, Dataset
 from .levenberg import train, work_per_iteration
 from .model import Model
@@ -19,6 +20,7 @@ _WORST_MEMBER = 2.0  # times the best trial's error
 _WORTHWHILE = 0.95  # times the linear model's error
 _STRAYED = 1.3  # times the error of the best fold's model
 _MOST_POLISH_ROWS = 20_000
+_POLISH_WORK = 30.0  # at an effort of one
 _MOST_CELL_ROWS = 10_000
 _CELL_ITERATIONS = 40
 
@@ -110,8 +112,8 @@ def refit(trial: Trial, whole: Fold, effort: float, random: np.random.Generator)
         # The search saw a sample of a long log. More rows bear out more detail, and so want less decay.
         segments = for_training(data, NOTHING, whole.horizon, _MOST_POLISH_ROWS // len(data.outputs), random)
         decay *= whole.training.rows.size / segments.rows.size
-        iterations = int(np.clip(effort / work_per_iteration(best, segments), 5, 300))
+        iterations = int(np.clip(effort * _POLISH_WORK / work_per_iteration(best, segments), 5, 300))
     else:
         segments = for_training(data, NOTHING, USUAL_HORIZON, min(_MOST_CELL_ROWS, 4 * len(data)), random)
-        iterations = _CELL_ITERATIONS
+        iterations = cell_iterations(_CELL_ITERATIONS, effort)
     return min(best, train(best, segments, decay, iterations, tolerance=2e-4), key=error)

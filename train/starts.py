@@ -8,12 +8,13 @@ import numpy as np
 from .dataset import Array, Dataset, Indices
 from .model import Model, assemble, kalman_gain
 from .networks import NarxWiring, Network, StateSpaceWiring
-from .segments import Segments, usual_warmup
+from .segments import Segments
 
 _MOST_ROWS = 20_000
 _STATE_MARGIN = 3.0
 _OUT_OF_REACH = 1e6
-_LONGEST_DEAD_TIME = 40
+_LONGEST_DEAD_TIME = 150
+_USUAL_DEAD_TIME = 40
 
 
 def arx(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Indices) -> Model:
@@ -112,10 +113,13 @@ def find_dead_times(data: Dataset) -> Indices:
         return float(np.log(errors + 1e-12).sum())
 
     best = np.zeros(len(data.inputs), dtype=np.int64)
-    delays = range(min(_LONGEST_DEAD_TIME, usual_warmup(data)) + 1)
+    delays = range(min(_LONGEST_DEAD_TIME, len(data) // 8) + 1)
+    clearly = max(0.02, 20 / len(rows))
     for channel in range(len(best)):
         misfits = np.array([misfit(np.where(np.arange(len(best)) == channel, delay, best)) for delay in delays])
-        if misfits[0] - misfits.min() > max(0.02, 20 / len(rows)):
+        # An input that repeats fits as well a whole period later, so a long delay has to be clearly better.
+        misfits[_USUAL_DEAD_TIME + 1 :] += clearly
+        if misfits[0] - misfits.min() > clearly:
             best[channel] = misfits.argmin()
     return best
 

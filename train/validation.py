@@ -14,6 +14,7 @@ from .model import Model
 from .segments import NOTHING, Segments, for_scoring, for_training, without
 
 USUAL_HORIZON = 200
+STAGE_ITERATIONS = 12
 _SHORT_HORIZON = 50
 _BLOCKS = 6
 _LONGEST_SCORED_RUN = 6000
@@ -90,7 +91,9 @@ def make_fold(data: Dataset, block: slice, horizon: int, random: np.random.Gener
     )
 
 
-def relax(model: Model, segments: Segments, decays: Sequence[float], iterations: int = 12) -> Iterator[Stage]:
+def relax(
+    model: Model, segments: Segments, decays: Sequence[float], iterations: int = STAGE_ITERATIONS
+) -> Iterator[Stage]:
     """Follow `decays` from strong to weak, each fit starting from the last."""
     for decay in decays:
         model = train(model, segments, decay, iterations)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..graph import Interval, Node
 from ..layers import INPUTS, OUTPUTS
-from ..lowered.scalar import apply
+from ..lowered.scalar import INT32_MAX, apply
 from ..lowered.statements import Buffer, Call, Expr, Function, Lowered, Port, Publish, Ref, Require, Unfrozen
 from ..operations import spans
 from ..programs import Entry, Signal
@@ -138,6 +138,8 @@ class _Assembler:
         whole = whole._replace(code=whole.code.off_by(ports.encoding_error(edge)))
         for node, positions in zip(nodes, spans(nodes), strict=True):
             lowering.admit(node, whole.at(positions), Interval(edge.low, edge.high).at(positions))
+            if node.data.trained and not lowering.adapts:
+                lowering.writer.spill(INPUTS, _flagged_outside(whole.at(positions), node.data.trained))
         return buffer
 
     def _outputs(self, lowering: Lowering, entry: Entry) -> tuple[Port, list[tuple[str, Ref, Expr]]]:
@@ -189,3 +191,11 @@ class _Assembler:
         if self.context.packings:
             writer.body.append(self._publish())
         return writer.finish([])
+
+
+def _flagged_outside(argument: Coded, limits: Interval) -> Expr:
+    """A saturation that is there for its status bit alone."""
+    low, high = (np.array(limits) - argument.offset) / np.where(argument.scale == 0, np.inf, argument.scale)
+    if not argument.code.real:
+        low, high = np.clip([np.floor(low), np.ceil(high)], -INT32_MAX, INT32_MAX)
+    return apply("saturate", argument.code, low, high)

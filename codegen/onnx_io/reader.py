@@ -115,7 +115,9 @@ class OnnxReader:
             # A window's range may be given for one time step.
             if isinstance(fields.get(side), list) and len(shape) > 1 and len(fields[side]) == shape[-1]:
                 fields[side] = fields[side] * math.prod(shape[:-1])
-        return Signal.checked(name, shape, role, **{key: fields[key] for key in _SIGNAL_FIELDS if key in fields})
+        signal = Signal.checked(name, shape, role, **{key: fields[key] for key in _SIGNAL_FIELDS if key in fields})
+        trained = Signal.checked(name, shape, "output", fields.get("trained_low"), fields.get("trained_high"))
+        return replace(signal, trained=trained.range)
 
     def program(self) -> Program:
         values = {}

@@ -87,6 +87,8 @@ class _Graph:
     def _describe(self, name: str, signal: Signal) -> onnx.ValueInfoProto:
         fields: dict[str, Any] = {"units": list(signal.units), "labels": list(signal.labels)}
         fields |= {"low": signal.range.low.tolist(), "high": signal.range.high.tolist()} if signal.range else {}
+        if signal.trained:
+            fields |= {"trained_low": signal.trained.low.tolist(), "trained_high": signal.trained.high.tolist()}
         fields |= {} if signal.initial is None else {"initial": signal.initial.tolist()}
         self.signals[name] = {key: value for key, value in fields.items() if value}
         return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, signal.shape)

@@ -4,16 +4,16 @@ from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from scipy.integrate import solve_ivp
 from scipy.signal import lfilter
 
-from trimtab.blocks import Ekf
 from trimtab.codegen import InputError, Status
 from trimtab.pipeline import compile_model, simulate
 from trimtab.runtime.logs import Log
-from trimtab.train import Equations, Unknown, fit, random_steps, write_fit_report
+from trimtab.train import Equations, Unknown, fit, fit_regressor, random_steps, write_fit_report
 from trimtab.train.graybox import load_equations
 from trimtab.train.segments import for_scoring
 
@@ -74,13 +74,40 @@ def test_the_c_flags_new_inputs_and_stays_bounded(result, build):
     assert low - 1e-3 <= outputs.min() <= outputs.max() <= high + 1e-3
 
 
-def test_learning_on_the_device_takes_up_part_of_a_sensor_offset(saved):
-    host, (log, _) = compile_model(saved, learn=Ekf(noise=0.1)).host(), valve(2, 1200)
-    errors = []
+def test_the_report_does_not_count_extrapolation_as_saturation(build):
+    measured = build.report["measured"]
+    assert measured["saturated_samples"] < 0.02 * measured["samples"]
+
+
+@pytest.fixture(scope="module")
+def learning(saved):
+    return compile_model(saved, learn="ekf", target="cortex-m0plus")
+
+
+@pytest.mark.parametrize(("gain", "offset"), [(1, 0), (1, 0.2), (0.7, 0), (1.4, -0.1)])
+@pytest.mark.parametrize("observed", [False, True])
+def test_learning_follows_a_changed_plant_and_keeps_an_unchanged_one(learning, saved, gain, offset, observed):
+    host, (log, truth) = learning.host(), valve(2, 900)
+    u, changed = log.values[:, :1], 300 + gain * (truth - 300) + offset
+    y = (changed + log.values[:, 1] - truth)[:, None]
+    host.call("prime", np.hstack([u, y])[:50])
+    for k in range(50, 650):
+        host.learn(u[k], y[k])
+        host.call("prime", [*u[k], *y[k]]) if observed else host.step(u[k])
+    host.call("prime", np.hstack([u, y])[650:700])
+    errors = host.step(u[700:])[:, 0] - changed[700:]
+    assert np.sqrt(np.mean(errors**2)) < gain * error_of(saved, log, truth) + 0.5 * NOISE
+    assert np.abs(errors[:5]).max() < 3 * NOISE  # priming has allowed for what was learned
+
+
+def test_a_learned_model_is_read_back_and_simulated(learning, tmp_path):
+    host, (log, truth) = learning.host(), valve(2)
     for u, y in log.values:
         host.learn([u], [y + 0.2])
-        errors.append(y + 0.2 - host.step([u])[0])
-    assert np.sqrt(np.mean(np.square(errors[400:]))) < 0.17
+        host.step([u])
+    onnx.save(learning.learned_model(host.save()), tmp_path / "learned.onnx")
+    shifted = Log.from_columns({"<b>u": log.values[:, 0], "y": log.values[:, 1] + 0.2})
+    assert error_of(tmp_path / "learned.onnx", shifted, truth + 0.2) < 2 * NOISE
 
 
 def test_simulate_reads_no_output_after_the_warm_up(saved):
@@ -132,7 +159,7 @@ def test_a_gray_box_recovers_its_constant_and_its_unknown_term(tmp_path):
     x = torch.linspace(-1, 1, 9, dtype=torch.float64)[:, None]
     assert model.equations.gain.item() == pytest.approx(2, rel=0.01)
     np.testing.assert_allclose(model.equations.loss(x).detach(), x + 0.5 * x**3, atol=0.03)
-    assert error_of(compile_model(model.save(tmp_path / "gray.onnx")), log, np.array(levels)) < 0.002
+    assert error_of(compile_model(model.save(tmp_path / "gray.onnx"), learn="ekf"), log, np.array(levels)) < 0.002
 
 
 class Misshapen(Cooling):
@@ -160,3 +187,11 @@ def test_a_broken_equations_file_is_explained(tmp_path):
         (tmp_path / "plant.py").write_text(text)
         with pytest.raises(InputError, match=message):
             load_equations(tmp_path / "plant.py")
+
+
+def test_a_regressor_ignores_a_constant_input_and_refuses_gaps():
+    x = np.column_stack([np.linspace(-1, 1, 50), np.full(50, 0.1)])
+    network = fit_regressor(x, x[:, :1] ** 2, units=3)
+    assert network(torch.tensor([[0.5, 7.0]])).item() == pytest.approx(0.25, abs=0.01)
+    with pytest.raises(InputError, match="NaN"):
+        fit_regressor(x, np.full((50, 1), np.nan))

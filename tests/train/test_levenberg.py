@@ -64,10 +64,11 @@ def test_held_out_outputs_neither_prime_nor_score_training():
     assert used == set(range(130)) | set(range(200, 400))
 
 
-def test_dead_time_is_found():
+@pytest.mark.parametrize("delay", [17, 70])
+def test_dead_time_is_found(delay):
     random = np.random.default_rng(0)
     u = random.standard_normal((600, 2))
-    y = lfilter([1], [1, -0.8], np.roll(u[:, 0], 17) + u[:, 1]) + 0.05 * random.standard_normal(600)
+    y = lfilter([1], [1, -0.8], np.roll(u[:, 0], delay) + u[:, 1]) + 0.05 * random.standard_normal(600)
     data = gather([Log.from_columns({"a": u[:, 0], "b": u[:, 1], "y": y})], ["a", "b"], ["y"])
     late, prompt = starts.find_dead_times(data)
-    assert (15 <= late <= 17, prompt) == (True, 0)
+    assert (delay - 2 <= late <= delay, prompt) == (True, 0)

@@ -1,0 +1,121 @@
+"""Learning for a fitted dynamic model: a linear correction to its outputs, outside its feedback loop.
+
+A learner sees one step, but a weight inside the loop goes on acting for as long as the plant remembers, so moving
+one overshoots. The correction's one-step derivative is its whole derivative, and it cannot unsettle the model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .. import codegen as tt
+from ..codegen import InputError, Program, Value
+from ..codegen import operations as op
+from ..codegen.calibrate import Calibration
+from ..codegen.calling import substituted
+from ..codegen.graph import Interval
+from ..codegen.programs import Entry, Signal, variable
+from .channels import figures
+from .learnable import BOUND_IN_DEVIATIONS, Learnable
+from .learner import Learner, learning_entry
+
+LAYER = "trim"
+PRIOR = 10.0  # times the model's error; at the default drift, the EKF then remembers about a hundred samples
+FARTHEST = 1.25  # of the trained range, beyond which the correction stops growing
+# Undoing the correction converges while it scales the output by anything from near zero to 2.8.
+UNDO_STEPS, UNDO_SHARE = 8, 0.7
+WARMUP = 50  # calls, during which the copy that learning sees is primed too
+
+
+@dataclass(frozen=True)
+class Trim:
+    """What a fit knows about its model.
+
+    error: the RMSE of each output.
+    low, high: the trained range of each output, then of each input.
+    time_constant: of the slowest mode, in samples.
+    """
+
+    error: Sequence[float]
+    low: Sequence[float]
+    high: Sequence[float]
+    time_constant: float
+
+
+def with_trim(program: Program, trim: Trim, learner: Learner, calibration: Calibration) -> Program:
+    """Adds `learn` to a model with one input, one output and a `prime` that takes the input and the measured output.
+
+    The correction weighs the outputs and the inputs, each as it is and through two lags. That spans a change of
+    offset or of gain, and most of a change of speed.
+    """
+    step, prime = program.step, program.entries["prime"]
+    ((signal, modelled),) = step.outputs.items()
+    output, command, measured = (Value(node, (node.size,)) for node in (modelled, *prime.inputs))
+    count, width = output.size, output.size + command.size
+    error = figures(trim.error, (count,), "the model's error", positive=True)
+    trained = Interval(*(figures(side, (width,), "the trained range") for side in (trim.low, trim.high)))
+    if not (np.all(trained.radius > 0) and trim.time_constant >= 1):
+        raise InputError("the model's settings for learning are damaged. Fit it again.")
+
+    # Weights are in prior deviations. Each may move its output by at least half of the trained range.
+    unit, size = PRIOR * error, count * (3 * width + 1)
+    bound = np.full(size, max(BOUND_IN_DEVIATIONS, 2 ** np.ceil(np.log2(np.max(trained.radius[:count] / unit)))))
+    shape, bounds = (count, size // count), Interval(-bound, bound)
+    weights = variable(Signal(f"weights of {LAYER}", shape, "weights", bounds, initial=np.zeros(size)))
+    lags = tt.state("(lags)", (2, width), low=-FARTHEST, high=FARTHEST)
+    shares = np.minimum(1, np.array([[4.0], [1.0]]) / (trim.time_constant + 1))
+
+    def scaled(output: Value) -> Value:
+        return tt.clip((tt.concatenate([output, command]) - trained.middle) / trained.radius, -FARTHEST, FARTHEST)
+
+    def gaps(output: Value) -> Value:
+        return tt.stack([scaled(output) - lags[0], lags[0] - lags[1]])
+
+    def corrected(output: Value, gaps: Value) -> Value:
+        features = tt.concatenate([scaled(output), gaps.reshape(-1)])
+        return output + unit * Value(op.make(op.LEARNED_DENSE, [features.node, weights], count), (count,))
+
+    def undo(_: tt.Turn, guess: list[Value]) -> tuple[list[Value], list[Value]]:
+        better = guess[0] + UNDO_SHARE * (measured - corrected(guess[0], gaps(measured) * (np.arange(width) >= count)))
+        return [tt.clip(better, *measured.node.data.range)], []
+
+    with tt.named(LAYER):
+        now = calibration.seen[modelled].hull(measured.node.data.range)
+        reach = signal.range.hull(now) if signal.range else now
+        ahead = gaps(output)
+        outputs = {replace(signal, range=reach): corrected(output, ahead).node}
+        step = Entry(step.inputs, outputs, {**step.updates, lags.node: (lags + shares * ahead).node})
+
+        # The observer needs the measurement as the factory model would give it. The lags follow the steady part of
+        # that alone, since the exact inverse of a correction that has learned a delay is unstable.
+        ((steady,), _) = tt.loop(UNDO_STEPS, undo, [measured])
+        behind = gaps(steady)
+        undone = {measured.node: (steady + measured - corrected(steady, behind)).node}
+        updates = dict(zip(prime.updates, substituted([*prime.updates.values()], undone), strict=True))
+        prime = replace(prime, updates={**updates, lags.node: (lags + shares * behind).node})
+
+    step, prime, unobserved = _with_free_copy(step, prime)
+    known = Calibration(limits={node: node.data.range for node in (*step.inputs, *step.updates)})
+    learner = replace(learner, noise=tuple(error) if learner.noise is None else learner.noise)
+    learn = learning_entry(Learnable(unobserved, [weights], [1.0]), known, learner)
+    return replace(program, entries={**program.entries, "step": step, "prime": prime, "learn": learn})
+
+
+def _with_free_copy(step: Entry, prime: Entry) -> tuple[Entry, Entry, Entry]:
+    """Both entries with a copy of the state that runs free while `prime` is called, and the outputs from that copy.
+
+    The observer hides a wrong correction, so a learner that saw the primed state would wander.
+    """
+    copies = {state: variable(replace(state.data, name=f"(free {state.data.name})")) for state in step.updates}
+    output, *free = substituted([*step.outputs.values(), *step.updates.values()], copies)
+    calls = tt.state("(calls)", low=0, high=WARMUP)
+    counted = {calls.node: tt.minimum(calls + 1, WARMUP).node}
+    stepped, primed = {**step.updates, **counted}, {**prime.updates, **counted}
+    for (state, copy), following in zip(copies.items(), free, strict=True):
+        choices = (Value(node, (node.size,)) for node in (prime.updates[state], following))
+        stepped[copy], primed[copy] = step.updates[state], tt.where(calls < WARMUP, *choices).node
+    unobserved = Entry(step.inputs, dict.fromkeys(step.outputs, output))
+    return replace(step, updates=stepped), replace(prime, updates=primed), unobserved
