@@ -49,6 +49,6 @@ def whole_numbers(entries: Collection[Entry]) -> set[Node]:
 
 
 def _starts_whole(node: Node) -> bool:
-    if node.operation is op.VARIABLE and node.data.role == "state":
+    if node.operation is op.VARIABLE and node.data.role in ("state", "learner"):
         return not np.any(np.concatenate([node.data.initial, *(node.data.range or ())]) % 1)
     return op.is_constant(node) and not np.any(node.data % 1)
