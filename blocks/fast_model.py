@@ -1,0 +1,167 @@
+"""A rough linear model of a plant's fast motion, and the network that learns what it misses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..codegen import InputError, Value, clip, concatenate, maximum
+from ..codegen import operations as op
+from ..codegen.graph import Array, Interval
+from ..codegen.programs import Signal, variable
+
+WEIGHT_BOUND = 4.0  # how far a weight may move; a row of the linear model adds up to one in size
+LARGEST_PUSH = 1.0  # it blunts a wild sample, and keeps the updates' rounding fine in integers
+LEAST_LEAK = 1e-5  # in each update; without it, rounding makes weights creep where nothing excites them
+MOST_UNITS = 32
+# Of the bias and the bumps, as features. It is below one so that slopes, which extrapolate, learn first.
+HEIGHT = 0.25
+CONTROL_UNIT = 0.4  # of what takes the first signal across its own unit; a smaller one learns its effect sooner
+
+
+@dataclass(frozen=True, kw_only=True)
+class FastModel:
+    """states' = a states + b control, and outputs = c states + d control, all counted from `rest`.
+
+    Each signal is a scalar made by `input`, and is measured. `slow` signals change the plant, but little within one of
+    its transients. `rest` gives one equilibrium by name; what it leaves out is zero, or for a slow signal the middle
+    of its range.
+    """
+
+    states: Sequence[Value]
+    control: Value
+    a: ArrayLike
+    b: ArrayLike
+    outputs: Sequence[Value] = ()
+    c: ArrayLike = ()
+    d: ArrayLike | None = None
+    slow: Sequence[Value] = ()
+    rest: Mapping[str, float] = field(default_factory=dict)
+
+
+class ScaledModel:
+    """A FastModel in units where one setting suits every plant.
+
+    A *point* holds the states, the outputs and last the control. The model's *rows* are the states' rates and the
+    outputs; they depend on its *causes*, which are the states and the control.
+    """
+
+    def __init__(self, model: FastModel) -> None:
+        self.signals = [*model.states, *model.outputs, model.control, *model.slow]
+        if not (len(model.states) and all(map(_is_scalar_input, self.signals))):
+            raise InputError("a fast model needs at least one state, and each signal must be a scalar made by input().")
+        self.names: list[str] = [signal.node.data.name for signal in self.signals]
+        n, p = len(model.states), len(model.outputs)
+        self.states, self.rows, self.causes = n, n + p, [*range(n), n + p]
+        places = slice(self.rows + 1)
+
+        reach = Interval(*np.hstack([signal.node.data.range for signal in self.signals]))
+        rest, unit = np.where(np.arange(len(self.names)) > self.rows, reach.middle, 0), reach.radius.copy()
+        for name, value in model.rest.items():
+            rest[self.place(name, len(self.names), "rest")] = value
+        for name, value, low, high in zip(self.names, rest, *reach, strict=True):
+            if not (low <= value <= high and low < high):
+                raise InputError(f"'{name}' rests at {value:g}, which is not inside its range. Correct one of them.")
+
+        a, b, c = _matrix("a", model.a, n, n), _matrix("b", model.b, n, 1), _matrix("c", model.c, p, n)
+        slopes = np.block([[a, b], [c, _matrix("d", np.zeros(p) if model.d is None else model.d, p, 1)]])
+        poles = np.linalg.eigvals(a)
+        if poles.real.max() >= -1e-9 * np.abs(poles).max():
+            raise InputError("the fast model is not stable, so it has no trim. Model the plant with its stabiliser on.")
+        settled = -np.linalg.solve(a, b[:, 0])
+        gain = np.concatenate([settled, slopes[n:] @ np.append(settled, 1), [1]])
+        if not gain[:-1].any():
+            raise InputError("the control of the fast model moves nothing in the steady state. Check 'b'.")
+        unit[self.rows] = CONTROL_UNIT / np.abs(gain[:-1] / unit[: self.rows]).max()
+
+        self.pace = float(np.abs(poles).min())  # of the slowest mode, in rad/s
+        self.rest, self.unit = rest[places], unit[places]
+        self.slopes = slopes * unit[self.causes] / unit[: self.rows, None]
+        self.gain = gain * unit[self.rows] / self.unit  # from the control to each place, in the steady state
+        self.box = Interval(*((side[places] - self.rest) / self.unit for side in reach))
+        scaled = (concatenate([signal.reshape(1) for signal in self.signals]) - rest) / unit
+        self.point, self.slow = scaled[places], [scaled[k : k + 1] for k in range(self.rows + 1, len(rest))]
+
+    def place(self, name: str, among: int, what: str) -> int:
+        if name not in self.names[:among]:
+            raise InputError(f"'{what}' names '{name}'. Choose among {', '.join(map(repr, self.names[:among]))}.")
+        return self.names.index(name)
+
+
+class Layer:
+    """Weights that learn, within bounds around their factory values. The last column is the bias."""
+
+    def __init__(self, name: str, factory: Array, bound: float) -> None:
+        self.factory, flat = factory, factory.ravel()
+        bounds = Interval(flat - bound, flat + bound)
+        self.weights = Value(variable(Signal(name, factory.shape, "weights", bounds, initial=flat)), factory.shape)
+
+    def __call__(self, features: Value) -> Value:
+        rows = len(self.factory)
+        return Value(op.make(op.LEARNED_DENSE, [features.node, self.weights.node], rows), (rows,))
+
+    def moved(self, change: Value, leak: Value | float = 0.0) -> Value:
+        """The next weights, drawn toward the factory's by the share `leak`."""
+        return self.weights + (change - (leak + LEAST_LEAK) * (self.weights - self.factory))
+
+
+class ModelNetwork:
+    """The first network. It starts as the linear model, so its weights' change is the correction, Delta1."""
+
+    def __init__(self, model: ScaledModel, units: Mapping[str, int]) -> None:
+        if not all(count in range(1, MOST_UNITS + 1) for count in units.values()):
+            raise InputError(f"a state takes 1 to {MOST_UNITS} units. Leave it out of 'units' to give it none.")
+        self.model, self._units = model, {model.place(name, model.states, "units"): n for name, n in units.items()}
+        self.size: Array = np.abs(model.slopes).sum(axis=1) + ~model.slopes.any(axis=1)  # the unit of each row
+        self.present = self._features(model.point[model.causes])
+        factory = np.zeros((model.rows, self.present.size + 1))
+        factory[:, : len(model.causes)] = model.slopes / self.size[:, None]
+        self.layer = Layer("model weights", factory, WEIGHT_BOUND)
+
+    def _features(self, causes: Value) -> Value:
+        local = [bumps(causes[k], self.model.box, k, count) for k, count in self._units.items()]
+        return concatenate([causes, *local, *scheduled(causes, self.model.slow)])
+
+    def __call__(self, causes: Value) -> Value:
+        """The model's rows."""
+        return self.layer(self._features(causes)) * self.size
+
+
+def bumps(x: Value, box: Interval, place: int, count: int) -> Value:
+    """Triangles spread evenly inside a place's range. With a line, they make any curve that bends at their tips."""
+    spacing = 2 * box.radius[place] / (count + 1)
+    from_tips = (x - box.low[place]) / spacing - np.arange(1, count + 1)
+    return HEIGHT * maximum(1 - maximum(from_tips, -from_tips), 0.0)
+
+
+def scheduled(features: Value, slow: Sequence[Value]) -> list[Value]:
+    """Products that let slopes and biases move with the slow signals."""
+    return [piece for signal in slow for piece in (features * signal, HEIGHT * signal)]
+
+
+def nudge(pushes: Value, features: Value) -> Value:
+    """The change of a layer's weights, from a push on each of its rows at each of several points."""
+    directions = concatenate([features, np.full((len(features), 1), HEIGHT**2)], 1)
+    return clip(pushes.reshape(len(features), -1), -LARGEST_PUSH, LARGEST_PUSH).transpose() @ directions
+
+
+def normalised(features: Value) -> Value:
+    """The push that removes a unit of error."""
+    return 1 / (HEIGHT**2 + features @ features)
+
+
+def _is_scalar_input(signal: object) -> bool:
+    if not (isinstance(signal, Value) and signal.node.operation is op.VARIABLE):
+        return False
+    return signal.size == 1 and signal.node.data.role == "input"
+
+
+def _matrix(name: str, given: ArrayLike, rows: int, columns: int) -> Array:
+    values = np.asarray(given, np.float64)
+    fits = values.shape == (rows, columns) or (values.size == rows * columns and min(rows, columns) <= 1)
+    if not (fits and np.isfinite(values).all()):
+        raise InputError(f"'{name}' of the fast model must be {rows} x {columns} finite numbers, to suit its signals.")
+    return values.reshape(rows, columns)
