@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,16 @@ class Trim:
     high: Sequence[float]
     time_constant: float
 
+    @classmethod
+    def stored(cls, settings: Any) -> Trim:
+        try:
+            trim = cls(**settings)
+            if trim.time_constant >= 1 and np.less(trim.low, trim.high).all():
+                return trim
+        except (TypeError, ValueError):
+            pass
+        raise InputError("the model's settings for learning are damaged. Fit it again.")
+
 
 def with_trim(program: Program, trim: Trim, learner: Learner, calibration: Calibration) -> Program:
     """Adds `learn` to a model with one input, one output and a `prime` that takes the input and the measured output.
@@ -57,8 +68,6 @@ def with_trim(program: Program, trim: Trim, learner: Learner, calibration: Calib
     count, width = output.size, output.size + command.size
     error = figures(trim.error, (count,), "the model's error", positive=True)
     trained = Interval(*(figures(side, (width,), "the trained range") for side in (trim.low, trim.high)))
-    if not (np.all(trained.radius > 0) and trim.time_constant >= 1):
-        raise InputError("the model's settings for learning are damaged. Fit it again.")
 
     # Weights are in prior deviations. Each may move its output by at least half of the trained range.
     unit, size = PRIOR * error, count * (3 * width + 1)

@@ -78,13 +78,9 @@ def _learning(program: Program, metadata: dict[str, Any], options: Options, cali
     """A fitted model learns a correction to its outputs, unless the options name layers of its own."""
     assert options.learn
     learner = learner_from(options.learn)
-    if "trim" not in metadata or set(learner.layers) - {LAYER} or options.outputs:
+    if "trim" not in metadata or set(learner.layers) - {LAYER} or set(options.outputs) - {"y"}:
         return with_learner(program, learner, calibration)
-    try:
-        trim = Trim(**metadata["trim"])
-    except TypeError:
-        raise InputError("the model's settings for learning are damaged. Fit it again.") from None
-    return with_trim(program, trim, learner, calibration)
+    return with_trim(program, Trim.stored(metadata["trim"]), learner, calibration)
 
 
 def _take_in_data(reader: OnnxReader, ranges: dict[str, Any], options: Options) -> Array:
