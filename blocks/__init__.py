@@ -2,7 +2,9 @@
 
 from .dithering import dither
 from .ekf import Ekf
+from .envelope import envelope_protection
 from .estimator import Unknown, estimate_covariance, with_estimator
+from .fast_model import FastModel
 from .gradient import Momentum, Window
 from .learner import Learner, with_learner
 from .lqi import Lqi, ScheduledLqi
@@ -19,6 +21,7 @@ from .supervising import Trip, supervisor
 __all__ = [
     "Adaptation",
     "Ekf",
+    "FastModel",
     "GrayBox",
     "Learner",
     "Lqi",
@@ -33,6 +36,7 @@ __all__ = [
     "Unknown",
     "Window",
     "dither",
+    "envelope_protection",
     "estimate_covariance",
     "learner_from",
     "linear_model",
