@@ -8,6 +8,7 @@ from support import UNIT, mlp
 
 import trimtab.codegen as tt
 from trimtab import blocks
+from trimtab.train import design_lqi
 
 
 def network(activation, sizes=(7, 21, 5, 2)):
@@ -35,6 +36,28 @@ def gray_box(model):
     return model(*signals(), blocks.GrayBox(gain=np.full((2, 3), 0.3), decay=0.02, noise=0.2, rest=20))
 
 
+def predictive():
+    plan = {"horizon": 4, "moves": 2, "delay": 1, "iterations": 3, "on_off": True}
+    settings = blocks.Mpc(command="power", feedback={"temperature": "next"}, change_penalty=1.0, **plan)
+    return blocks.with_mpc(gray_box(blocks.linear_model), settings)
+
+
+def adaptive():
+    row = tt.input("row", 4, low=[-2, -8, -12, 2], high=[2, 8, 12, 6])
+    lqi = design_lqi([[0, 1], [-4, -1]], [0, 4], blocks.ReferenceModel(4, 0.9, 0.02), actuator=([1600], [1, 64, 1600]))
+    design = blocks.Mrac(
+        baseline=blocks.ScheduledLqi([3, 5], [lqi, lqi], -10, 10),
+        state=tt.input("x", 2, low=[-2, -8], high=[2, 8]),
+        condition=tt.input("supply", low=2, high=6),
+        goal=tt.input("goal", low=-1, high=1),
+        model=tt.program([row], {"change": 0.02 * tt.stack([row[1], row[2] * row[3] - 4 * row[0] - row[1]])}),
+        noise=0.001,
+        authority=4,
+        error_limit=1,
+    )
+    return design.program(np.random.default_rng(0).normal(0, 0.3, design.weight_count))
+
+
 PID = blocks.Pid(sample_time=1, gain=0.05, integral_time=50, derivative_time=2)
 KINDS = {
     "tanh": partial(network, "Tanh"),
@@ -49,5 +72,7 @@ KINDS = {
     "supervisor": lambda: blocks.supervisor(*signals(), limit=90),
     "dither": lambda: blocks.dither(signals()[1], 0.1, hold=2, fade=20, balanced=True),
     "quadratic model": lambda: gray_box(blocks.quadratic_model),
+    "mpc": predictive,
+    "mrac": adaptive,
     **{f"random {seed}": partial(random_program, seed, jumps=True) for seed in range(6)},
 }

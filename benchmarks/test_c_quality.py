@@ -35,7 +35,7 @@ CASES = [
 DEVIATIONS = set(
     re.findall(r"^\| `?(\d+\.\d+|\w+(?=`))", (ROOT / "docs/misra.md").read_text(encoding="utf-8"), re.MULTILINE)
 )
-CPP = ("-x", "c++", "-std=c++11", *STRICT[1:])
+CPP = ("-x", "c++", "-std=c++17", *STRICT[1:])
 
 
 @cache
@@ -97,5 +97,5 @@ def test_every_misra_finding_is_a_listed_deviation(written):
 
 
 def test_a_new_misra_finding_fails(tmp_path):
-    (tmp_path / "net.c").write_text("int f(int x);\nint f(int x) { return (x > 0) ? f(x - 1) : 010; }\n")
-    assert {line.split()[0] for line in findings(tmp_path)} >= {"misra-c2012-7.1", "misra-c2012-17.2"}
+    (tmp_path / "net.c").write_text("int f(int x);\nint f(int x) { if (x > 0) x = 010; return x; }\n")
+    assert {line.split()[0] for line in findings(tmp_path)} >= {"misra-c2012-7.1", "misra-c2012-15.6"}

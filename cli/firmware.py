@@ -25,7 +25,7 @@ def _words(text: str) -> list[str]:
         raise typer.BadParameter(f"{error}.", param_hint="--flags") from None
 
 
-Address = Annotated[int | None, Option(parser=_bytes, metavar="ADDRESS", help="Such as 0x08000000.")]
+Address = Annotated[int | None, Option(parser=_bytes, metavar="ADDRESS", help="Such as 0x20000000.")]
 Size = Annotated[int | None, Option(parser=_bytes, metavar="BYTES", help="Such as 64K.")]
 
 

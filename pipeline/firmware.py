@@ -98,7 +98,7 @@ def build_firmware(
     linked = _link(compiler, {**build.sources, **files}, f"{name}.ld", sources, flags)
     output = Path(folder, "server" if serve else "firmware") if output is None else Path(output)
     images = {f"{name}.elf": linked.elf, f"{name}.bin": linked.binary, f"{name}.map": linked.map.encode()}
-    _write(output, images | {file: text.encode() for file, text in files.items()})
+    _write(output, images | {file: text.encode() for file, text in files.items()}, sources)
     elf = output / f"{name}.elf"
     return Firmware(
         elf,
@@ -109,7 +109,7 @@ def build_firmware(
         None if serve else period,
         clock,
         values["semihosting"],
-        compiler.description,
+        " ".join([compiler.description, *flags]),
         machine.command(elf, memory, serve),
     )
 
@@ -135,7 +135,7 @@ def _link(compiler: Compiler, files: Mapping[str, str], script: str, hooks: list
         raise (InputError(str(error)) if hooks or flags else error) from None
 
 
-def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+def _write(folder: Path, files: Mapping[str, bytes], hooks: Sequence[Path]) -> None:
     """Whole or not at all, and never over a file of the user's."""
     try:
         record = json.loads((folder / RECORD).read_bytes())["trimtab"]
@@ -148,4 +148,4 @@ def _write(folder: Path, files: Mapping[str, bytes]) -> None:
             f"'{folder / theirs[0]}' was not written by trimtab, or has been edited. Move it, or choose another -o."
         )
     write_together({folder / name: content for name, content in written.items()})
-    ownership.remove(folder, ours - set(files))
+    ownership.remove(folder, [name for name in ours - set(files) if not any(map((folder / name).samefile, hooks))])

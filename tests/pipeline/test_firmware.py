@@ -148,6 +148,7 @@ def test_bad_options_write_nothing(folder, monkeypatch, options, message):
 
 def test_hooks_that_were_filled_in_where_they_lay_are_kept(folder):
     hooks = build_firmware(folder).elf.with_name("net_qemu.c")
+    build_firmware(folder, hooks=hooks)
     hooks.write_text(mine := hooks.read_text() + "/* mine */\n")
     with pytest.raises(InputError, match=r"net_qemu\.c.*edited"):
         build_firmware(folder)

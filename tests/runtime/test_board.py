@@ -61,14 +61,14 @@ def test_each_fault_has_its_own_message(tmp_path, monkeypatch):
         with build.board(port) as board:
             with pytest.raises(InputError, match="cannot open"):
                 build.board(port)
-            board.timeout = 1
             for fault, message in [
                 (lambda content: framed(content)[:-2] + b"\x00\x00\xc0", "damaged request"),
                 (lambda content: framed(content + bytes(400)), "does not fit"),
-                (lambda content: framed(content)[:-1], "did not answer within 1 s"),
+                (lambda content: framed(content)[:-1], "did not answer within 0.2 s"),
             ]:
                 with monkeypatch.context() as patch, pytest.raises(CheckError, match=f"call of encode.*{message}"):
                     patch.setattr(protocol, "framed", fault)
+                    patch.setattr(board, "timeout", 0.2 if "within" in message else 5)
                     board.step(row)
                 board.reset()
                 assert board.step(row) == build.exact().step(row)
