@@ -38,7 +38,7 @@ def gray_box(model):
 
 def predictive():
     plan = {"horizon": 4, "moves": 2, "delay": 1, "iterations": 3, "on_off": True}
-    settings = blocks.Mpc(command="power", feedback={"temperature": "next"}, change_penalty=1.0, **plan)
+    settings = blocks.Mpc(command="power", feedback={"temperature": "next temperature"}, change_penalty=1.0, **plan)
     return blocks.with_mpc(gray_box(blocks.linear_model), settings)
 
 

@@ -1,9 +1,11 @@
 """Warnings, 16-bit int and MISRA C, for every kind of program: pytest -n 2 benchmarks/test_c_quality.py"""
 
+import json
 import re
 import shlex
 import subprocess
-from functools import cache
+import sys
+from functools import cache, partial
 from pathlib import Path
 from runpy import run_path
 
@@ -75,27 +77,31 @@ def test_the_avr_agrees_bit_for_bit(written):
 
 
 def findings(folder):
-    """With the assembly of every target switched on, and with none."""
+    """(rule, file, line) with the assembly of every target switched on, and with none.
+
+    The addon is run by itself, since cppcheck passes on only the first of its findings in each line.
+    """
+    (addon,) = {*Path("/usr/lib").glob("*/cppcheck/addons/misra.py"), *Path("/usr/share/cppcheck").glob("*/misra.py")}
     gnu = ["__GNUC__=12", "__OPTIMIZE__", "__arm__", "__thumb2__", "__ARM_FP=4", "__ARM_ARCH_6M__", "__riscv"]
     gnu += [f"__ARM_FEATURE_{feature}" for feature in ("DSP", "UNALIGNED", "CLZ")]
-    found = []
+    run, found = partial(subprocess.run, cwd=folder, capture_output=True, text=True, check=False), set()
     for defined in gnu, ["NET_PORTABLE"]:
-        command = ["cppcheck", "--quiet", "--inline-suppr", "--addon=misra", "--std=c99", "--platform=unix32"]
-        command += [
-            "--enable=warning,portability",
-            "--template={id} {file}:{line} {code}",
-            *(f"-D{d}" for d in defined),
-        ]
-        result = subprocess.run([*command, "net.c"], cwd=folder, capture_output=True, text=True, check=True)
-        assert not result.stdout  # where cppcheck says that the addon could not run
-        found += [line for line in result.stderr.splitlines() if line.strip(" ^")]
-    return sorted({line for line in found if line.split()[0].removeprefix("misra-c2012-") not in DEVIATIONS})
+        command = ["cppcheck", "--quiet", "--dump", "--inline-suppr", "--std=c99", "--platform=unix32"]
+        command += ["--enable=warning,portability", "--template={id} {file} {line}"]
+        own = run([*command, *(f"-D{name}" for name in defined), "net.c"], check=True)
+        misra = run([sys.executable, addon, "--cli", "net.c.dump"])
+        assert not misra.stderr
+        found |= {tuple(line.split()) for line in own.stderr.splitlines()}
+        reports = [report for report in map(json.loads, misra.stdout.splitlines()) if "errorId" in report]
+        found |= {(r["errorId"].removeprefix("c2012-"), r["file"], str(r["linenr"])) for r in reports}
+    return sorted(finding for finding in found if finding[0] not in DEVIATIONS)
 
 
 def test_every_misra_finding_is_a_listed_deviation(written):
-    assert not findings(written[1])
+    found = findings(written[1])
+    assert not found, "\n".join(map(" ".join, found))
 
 
 def test_a_new_misra_finding_fails(tmp_path):
     (tmp_path / "net.c").write_text("int f(int x);\nint f(int x) { if (x > 0) x = 010; return x; }\n")
-    assert {line.split()[0] for line in findings(tmp_path)} >= {"misra-c2012-7.1", "misra-c2012-15.6"}
+    assert {rule for rule, _, _ in findings(tmp_path)} == {"7.1", "15.6"}

@@ -19,8 +19,10 @@ DEFAULT_PERIOD = 0.01  # seconds, for a model with no sample time
 SELF_TEST_ROWS, SELF_TEST_BYTES = 8, 512  # at most, for each group of golden calls; but never under two rows
 
 
-def board_values(name: str, lowered: Lowered, identity: str, serve: bool) -> dict[str, Any]:
-    """What the templates need. Only a server calls the functions that save and restore, whose arrays are large."""
+def board_values(name: str, lowered: Lowered, identity: str, golden: Sequence[Calls] | None = None) -> dict[str, Any]:
+    """What the templates need: for a self-test on the golden calls, or with none, for a server."""
+    serve = golden is None
+    # Only a server calls the functions that save and restore, whose arrays are large.
     tested = {f for call in lowered.calls.values() for f in (call.name, call.decoder, *call.encoders)}
     slots = [slot for slot in protocol.slots(lowered) if serve or slot.function.name in tested]
     inputs = lowered.calls["step"].inputs
@@ -37,17 +39,21 @@ def board_values(name: str, lowered: Lowered, identity: str, serve: bool) -> dic
         "greeting": protocol.greeting(identity),
         "period": lowered.sample_time or DEFAULT_PERIOD,
         "middles": [number(value, real=True) for value in (inputs.low + inputs.high) / 2],
+        "image": False,
+        **({} if golden is None else _self_test(lowered, slots, golden)),
     }
 
 
-def self_test_values(lowered: Lowered, slots: Sequence[protocol.Slot], script: Sequence[Calls]) -> dict[str, Any]:
+def _self_test(lowered: Lowered, slots: Sequence[protocol.Slot], script: Sequence[Calls]) -> dict[str, Any]:
     """Some of the golden calls. Leaving others out changes the state, so the exact reference answers them again."""
     exact, numbers = ExactRunner(lowered), {slot.function.name: k for k, slot in enumerate(slots)}
     golden, arguments = [], b""
     for calls in (calls for calls in script if calls.function in numbers):
         index = numbers[calls.function]
         count = int(np.clip(SELF_TEST_BYTES // slots[index].argument_bytes, 2, SELF_TEST_ROWS))
-        for row in np.linspace(0, len(calls.status) - 1, count).astype(int):
+        each_status = np.unique(calls.status, return_index=True)[1]
+        spread = np.linspace(len(calls.status) - 1, 0, count).astype(int)
+        for row in sorted(list(dict.fromkeys([*each_status, *spread]))[:count]):
             given = [argument[row] for argument in calls.arguments]
             answer = *exact.raw(calls.function, *given), *exact.state().values()
             golden.append((index, zlib.crc32(b"".join(array.tobytes() for array in answer))))

@@ -107,7 +107,7 @@ class Build:
         ours = check_writable(folder, self.name)
         ours |= ownership.untouched(folder, (_manifest(folder) or {}).get("package_files"))
         kinds = checked_packages(self.options.get("package", ()))
-        packaged = package_files(self.name, self.lowered, self.identity, kinds)
+        packaged = package_files(self.name, self.lowered, self.identity, self.golden, kinds)
         theirs = ownership.foreign(folder, packaged, ours)
         packaged = {name: content for name, content in packaged.items() if name not in theirs}
         records, arrays = to_stored(self.lowered)

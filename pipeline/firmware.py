@@ -18,7 +18,7 @@ from ..runtime.files import write_together
 from ..runtime.linking import Linked, link_firmware
 from ..runtime.toolchain import Compiler, cross_compiler
 from . import ownership
-from .board_sources import board_values, self_test_values
+from .board_sources import board_values
 from .build import Build
 
 RECORD = "written.json"
@@ -75,7 +75,7 @@ def build_firmware(
     machine, sources = qemu.MACHINES[target], _checked_hooks(hooks)
     places = dict(flash_address=flash_address, flash_size=flash_size, ram_address=ram_address, ram_size=ram_size)  # noqa: C408
     memory = replace(machine.map, **{key: value for key, value in places.items() if value is not None})
-    values = board_values(name, build.lowered, build.identity, serve)
+    values = board_values(name, build.lowered, build.identity, None if serve else build.golden)
     period, clock = values["period"] if period is None else period, machine.clock if clock is None else clock
     if not (period > 0 and 1 <= period * clock < 2**63):
         raise InputError(f"a period of {period:g} s at {clock:g} Hz cannot be timed. Give seconds and hertz.")
@@ -88,8 +88,6 @@ def build_firmware(
     values |= {"map": memory, "stack_size": stack, "semihosting": not sources if semihosting is None else semihosting}
     values |= {"period": period, "clock": clock, "period_cycles": round(period * clock)}
     values["demonstrated"] = min(3, 1 + int(0.1 / period))
-    if not serve:
-        values |= self_test_values(build.lowered, values["slots"], build.golden)
     parts = ["startup", "main", "server" if serve else "self_test", *["qemu"] * (not sources)]
     files = {f"{name}_{part}.c": render(f"board_{part}.c.j2", **values) for part in parts}
     files |= {f"{name}_board.h": render("board.h.j2", **values), f"{name}.ld": render("board.ld.j2", **values)}

@@ -77,11 +77,14 @@ def simulated(chip, image):
 @contextmanager
 def on_avr(lowered, folder):
     """`folder` holds net.c and net.h. They are compiled as Arduino compiles them, but with no warning allowed."""
-    values = board_values("net", lowered, IDENTITY, serve=True) | {"image": False}
+    values = board_values("net", lowered, IDENTITY)
     (folder / "net_board.h").write_text(render("board.h.j2", **values))
     (folder / "server.c").write_text(render("board_server.c.j2", **values))
     (folder / "hooks.c").write_text(HOOKS)
-    command = ["avr-gcc", "-mmcu=atmega1284p", "-Os", *STRICT, "-std=gnu11", "-Waddr-space-convert"]
+    command = ["avr-gcc", "-mmcu=atmega1284p", "-Os", "-flto", *STRICT, "-std=gnu11", "-Waddr-space-convert"]
     subprocess.run([*command, "net.c", "server.c", "hooks.c", "-o", "avr.elf"], cwd=folder, check=True)
-    with simulated("atmega1284p", folder / "avr.elf") as port, BoardRunner(lowered, IDENTITY, port) as board:
+    with (
+        simulated("atmega1284p", folder / "avr.elf") as port,
+        BoardRunner(lowered, IDENTITY, port, timeout=30) as board,
+    ):
         yield board

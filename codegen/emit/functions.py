@@ -70,7 +70,7 @@ class FunctionPrinter:
             body += ["unsigned char *bytes = (unsigned char *)state;", *clear]
             self.scope.used.add("state")
         for (label, inline), group in groupby(
-            function.body, lambda s: (s.label, isinstance(s, Require | Unfrozen | Publish))
+            self._needed(function.body), lambda s: (s.label, isinstance(s, Require | Unfrozen | Publish))
         ):
             statements = list(group)
             body += self._block(statements) if inline or label == function.name else [self._layer(label, statements)]
@@ -106,8 +106,20 @@ class FunctionPrinter:
         name = self.unit.name("layer", label)
         return f"{name}({', '.join(self._helper(name, 'static', body, used, comment(label)))});"
 
+    def _needed(self, statements: Sequence[Statement]) -> list[Statement]:
+        """Without copies between scratch buffers that were given the same place."""
+
+        def place(ref: Ref) -> object:
+            start = self.function.places[ref.buffer.name] if ref.buffer.kind == "scratch" else None
+            return ref if start is None else (ref.buffer.dtype, ref.strides, (ref.positions + start).tolist())
+
+        def idle(s: Statement) -> bool:
+            return isinstance(s, Assign) and s.value.op == "load" and place(s.target) == place(s.value.data)
+
+        return [statement for statement in statements if not idle(statement)]
+
     def _block(self, statements: Sequence[Statement]) -> list[str]:
-        return [line for statement in statements for line in self._statement(statement)]
+        return [line for statement in self._needed(statements) for line in self._statement(statement)]
 
     def _statement(self, statement: Statement) -> list[str]:
         match statement:

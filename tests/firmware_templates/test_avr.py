@@ -16,13 +16,6 @@ from trimtab.pipeline.equivalence import first_difference
 pytestmark = [with_simavr, needs("avr-gcc", "gcc")]
 
 
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    """Its weights alone would overflow an Uno's 2 KB of RAM."""
-    folder = tmp_path_factory.mktemp("libraries") / "net"
-    return compile_model(mlp([5, 36, 36, 1]), folder, name="net", ranges=UNIT, package="arduino"), folder
-
-
 def sketch(folder, name, built):
     command = ["arduino-builder", "-compile", "-warnings", "all", "-fqbn", "arduino:avr:uno", "-tools", "/usr/bin"]
     command += ["-hardware", "/usr/share/arduino-builder", "-hardware", "/usr/share/arduino/hardware"]
@@ -35,15 +28,21 @@ def sketch(folder, name, built):
 
 
 @needs("arduino-builder")
-def test_the_arduino_examples_run_on_an_uno(library, tmp_path):
-    build, folder = library
-    assert build.report["costs"]["constants"] > 2048
+def test_the_arduino_examples_run_on_an_uno(tmp_path_factory, tmp_path):
+    folder = tmp_path_factory.mktemp("libraries") / "net"
+    build = compile_model(mlp([5, 36, 36, 1]), folder, name="net", ranges=UNIT, package="arduino")
+    assert build.report["costs"]["constants"] > 2048  # the Uno's RAM
     with sketch(folder, "BoardCheck", tmp_path) as port, build.board(port) as board:
         assert first_difference(board, build.golden) is None
         assert max(board.cycles["step"]) > 36 * 36
     with sketch(folder, "ControlLoop", tmp_path) as port, serial.Serial(port, timeout=10) as lines:
         lines.readline()  # which may be cut short
         assert float(lines.readline()) == pytest.approx(build.exact().step(np.zeros(5))[0], abs=1e-6)
+
+    source = folder / "net.c"
+    source.write_text(source.read_text().replace("return NET_INVALID_INPUT;", "return NET_OK;"))
+    with sketch(folder, "ControlLoop", tmp_path) as port, serial.Serial(port, timeout=10) as lines:
+        assert b"self-test failed" in lines.readline() + lines.readline()
 
 
 def test_choices_between_small_numbers_are_not_multiplied_in_16_bits(tmp_path):
