@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..codegen import InputError, Value, input
+from ..codegen import InputError, Program, Value, entry, input
 from ..codegen import operations as op
 from ..codegen.graph import Array, Interval
 
@@ -23,6 +25,15 @@ def set_point_for(outputs: Value) -> Value:
     """An input that gives one aim for all the outputs."""
     low, high = range_of(outputs, "outputs")
     return input("set point", low=low.min(), high=high.max(), units=outputs.node.data.units[:1])
+
+
+def commanding(
+    inputs: Sequence[Value], commands: Value, shares: Value, updates: Mapping[Value, Value], sample_time: float
+) -> Program:
+    """A Program that gives the commands, from their shares of their range."""
+    low, high = range_of(commands, "commands")
+    step = entry(inputs, {commands.node.data.name: low + shares * (high - low)}, updates)
+    return Program({"step": step}, sample_time)
 
 
 def figures(given: ArrayLike, shape: tuple[int, ...], what: str, positive: bool = False) -> Array:

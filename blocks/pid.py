@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .. import codegen as tt
 from ..codegen import InputError, Program, Value
-from .channels import range_of, set_point_for
+from .channels import commanding, set_point_for
 
 DERIVATIVE_FILTER = 8  # the derivative time, over its filter's time constant
 
@@ -53,8 +53,7 @@ def pid_controller(outputs: Value, commands: Value, pid: Pid, regulated: Callabl
 
     The first two arguments are made by input(); `commands` only lends its name and its range.
     """
-    set_point, (low, high) = set_point_for(outputs), range_of(commands, "commands")
+    set_point = set_point_for(outputs)
     with tt.named("pid"):
         level, updates = pid.level(regulated(outputs), set_point)
-        program = tt.program([outputs, set_point], {commands.node.data.name: low + level * (high - low)}, updates)
-    return replace(program, sample_time=pid.sample_time)
+        return commanding([outputs, set_point], commands, level, updates, pid.sample_time)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from .. import codegen as tt
 from ..codegen import InputError, Program, Value
 from ..codegen.graph import Array
-from .channels import range_of, set_point_for
+from .channels import commanding, range_of, set_point_for
 from .pid import Pid
 
 LARGEST_WEIGHT = 4.0
@@ -23,6 +23,7 @@ class Spsa:
     """scale: how far an output typically lies from the mean of them all before learning, in their unit.
     lookahead: how many samples ahead the loss extrapolates; about the plant's time constant.
     trial: the samples for which each of the two perturbed networks acts; about a tenth of that.
+    headroom: if given, the mean is held low while the largest output would pass the set point by more than this.
     perturbation: how far each weight is moved for a trial.
     rate: the step against the estimated gradient.
     largest_step: of a weight in one update, as a share of the perturbation.
@@ -31,6 +32,7 @@ class Spsa:
     scale: float
     lookahead: float
     trial: int
+    headroom: float | None = None
     perturbation: float = 0.5
     rate: float = 0.5
     largest_step: float = 0.6
@@ -40,6 +42,8 @@ class Spsa:
     def __post_init__(self) -> None:
         if not all(0 < x < math.inf for x in (self.scale, self.lookahead, self.perturbation, self.largest_step)):
             raise InputError("SPSA's scale, lookahead, perturbation and largest step must be positive.")
+        if self.headroom is not None and not 0 <= self.headroom < math.inf:
+            raise InputError("SPSA's headroom must be zero or more, or None.")
         if not (0 <= self.rate < math.inf and 1 <= self.trial <= LONGEST_TRIAL and self.units >= 1):
             raise InputError(f"SPSA needs a rate of zero or more, trials of 1 to {LONGEST_TRIAL} samples, and a unit.")
 
@@ -50,12 +54,14 @@ def spsa_controller(outputs: Value, commands: Value, pid: Pid, settings: Spsa) -
     The PID sets the commands' common level from the outputs' mean. A network shares that level out among them, and
     is trained to bring the outputs together. The first two arguments are made by input().
     """
-    set_point, (low, high) = set_point_for(outputs), range_of(commands, "commands")
-    if min(outputs.size, commands.size) < 2:
+    set_point = set_point_for(outputs)
+    if min(outputs.size, len(range_of(commands, "commands").low)) < 2:
         raise InputError("there is nothing to even out with one output or one command. Use pid_controller.")
     with tt.named("pid"):
-        level, updates = pid.level(tt.mean(outputs), set_point)
-        deviations = tt.clip((outputs - tt.mean(outputs)) / settings.scale, -LARGEST_DEVIATION, LARGEST_DEVIATION)
+        mean = tt.mean(outputs)
+        regulated = mean if settings.headroom is None else tt.maximum(mean, tt.max(outputs) - settings.headroom)
+        level, updates = pid.level(regulated, set_point)
+        deviations = tt.clip((outputs - mean) / settings.scale, -LARGEST_DEVIATION, LARGEST_DEVIATION)
 
     # With no weights on its hidden units, the network starts by sharing evenly.
     first = np.random.default_rng(settings.seed).uniform(-1, 1, (settings.units, outputs.size + 1))
@@ -68,20 +74,15 @@ def spsa_controller(outputs: Value, commands: Value, pid: Pid, settings: Spsa) -
         shares = outer[:, :-1] @ hidden / settings.units + outer[:, -1]
         # The network has no say at either end, so the PID can always turn everything off or on.
         shared = tt.clip(level + tt.minimum(level, 1 - level) * (shares - tt.mean(shares)), 0.0, 1.0)
-    program = tt.program(
-        [outputs, set_point], {commands.node.data.name: low + shared * (high - low)}, updates | learning
-    )
-    return replace(program, sample_time=pid.sample_time)
+    return commanding([outputs, set_point], commands, shared, updates | learning, pid.sample_time)
 
 
 def _perturbed(initial: Array, deviations: Value, settings: Spsa) -> tuple[Value, dict[Value, Value]]:
     """The weights to act with now, and the updates of the state. A round is a trial of w + c d, then of w - c d."""
     weights = tt.state("weights", initial.size, initial=initial, low=-LARGEST_WEIGHT, high=LARGEST_WEIGHT)
     signs = tt.state("signs", initial.size, low=-1, high=1)  # zero until the first round, which so follows no step
-    clock, generator = (
-        tt.state("clock", low=0, high=2 * settings.trial - 1),
-        tt.random_state("generator", settings.seed),
-    )
+    clock = tt.state("clock", low=0, high=2 * settings.trial - 1)
+    generator = tt.random_state("generator", settings.seed)
 
     # The outputs lag far behind a trial, so each trial is judged by where its trend leads. The two trends are lines
     # that meet mid-round, fitted by least squares; a sample's part in where they lead is known in advance.

@@ -12,7 +12,7 @@ from . import oven_plots as plots
 from .oven_control import CUT_OFF, LIMIT, PARTS, SAMPLE_TIME, Bake, bake, compiled, programs, random_oven, scores
 from .oven_estimators import errors_ahead, estimators, excited_run, settled
 
-OVENS, FAULTY_OVENS, MHZ = 9, 2, 48
+OVENS, FAULTY_OVENS, MHZ = 11, 1, 48
 LEARNING = "mpc", "nmpc", "nmpc_on_off", "spsa"
 FAULTS: dict[str, dict[str, Any]] = {
     "dead magnetron": {"fault": (900, lambda oven, powers: oven.kill(int(powers.argmax())))},

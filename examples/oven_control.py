@@ -34,9 +34,12 @@ HOLD, CUT_OFF, LIMIT = 80.0, 100.0, 105.0  # C; the margin under the limit is fo
 TEMPERATURES = tt.input("temperatures", SENSORS, low=0, high=130, units="C")
 POWERS = tt.input("powers", SOURCES, low=0, high=1)
 
-PID = Pid(sample_time=SAMPLE_TIME, gain=0.06, integral_time=10)
-SPSA = Spsa(scale=4, lookahead=120, trial=12)
-GRAY_BOX = GrayBox(gain=0.25, decay=0.018, rest=22, noise=0.2)  # from the rated power and the plate's mass alone
+PID = Pid(sample_time=SAMPLE_TIME, gain=0.06, integral_time=5)  # as benchmarks/oven.py tuned it
+SPSA = Spsa(scale=4, lookahead=120, trial=12, headroom=1.9)
+# The guesses follow from the rated power and the plate's mass. The drift is high so that a dead source is soon noticed.
+GRAY_BOX = GrayBox(gain=0.25, decay=0.018, rest=22, noise=0.2, drift=0.02)
+LINEAR = linear_model(TEMPERATURES, POWERS, GRAY_BOX)
+QUADRATIC = quadratic_model(TEMPERATURES, POWERS, GRAY_BOX, coupling=0.02)
 MPC = Mpc(
     command="powers",
     feedback={"temperatures": "next temperatures"},
@@ -65,15 +68,14 @@ class Bake(NamedTuple):
 
 
 def programs() -> dict[str, tt.Program]:
-    linear = linear_model(TEMPERATURES, POWERS, GRAY_BOX)
     return {
         "supervisor": supervisor(TEMPERATURES, POWERS, limit=CUT_OFF),
-        "dither": dither(POWERS, 0.25, hold=4, fade=200, balanced=True),
+        "dither": dither(POWERS, 0.15, hold=4, fade=250, balanced=True),
         "pid": pid_controller(TEMPERATURES, POWERS, PID),
         "spsa": spsa_controller(TEMPERATURES, POWERS, PID, SPSA),
-        "mpc": with_mpc(linear, MPC),
-        "mpc_unpenalised": with_mpc(linear, replace(MPC, uneven_penalty=0)),
-        "nmpc": with_mpc(quadratic_model(TEMPERATURES, POWERS, GRAY_BOX, coupling=0.05), replace(MPC, on_off=True)),
+        "mpc": with_mpc(LINEAR, MPC),
+        "mpc_unpenalised": with_mpc(LINEAR, replace(MPC, uneven_penalty=0)),
+        "nmpc": with_mpc(QUADRATIC, replace(MPC, on_off=True)),
     }
 
 

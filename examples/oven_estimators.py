@@ -3,24 +3,22 @@
 import numpy as np
 
 from .. import codegen as tt
-from ..blocks import Ekf, Learner, Momentum, Window, linear_model, neural_model, quadratic_model
+from ..blocks import Ekf, Learner, Momentum, Window, neural_model
 from ..runtime import Runner, Trace, closed_loop, ramp_and_hold
-from .oven_control import GRAY_BOX, POWERS, SAMPLE_TIME, SOURCES, STRIDE, TEMPERATURES, Array, random_oven
+from .oven_control import LINEAR, POWERS, QUADRATIC, SAMPLE_TIME, SOURCES, STRIDE, TEMPERATURES, Array, random_oven
 
 AHEAD, EVERY, JUDGED_FROM = 20, 5, 200  # samples
 # Each learner with the scale of its network, as benchmarks/oven.py chose them on other ovens.
 LEARNERS: dict[str, tuple[Learner, float]] = {
     "ekf": (Ekf(noise=0.2, drift=1e-4, ram=28_000), 3.0),
-    "momentum": (Momentum(noise=0.2, rate=0.015, momentum=0.95), 0.3),
+    "momentum": (Momentum(noise=0.2, rate=0.015, momentum=0.95), 0.1),
     "window": (Window(noise=0.2, rate=0.5), 0.3),
 }
 
 
 def estimators() -> dict[str, tt.Program]:
-    return {
-        "linear": linear_model(TEMPERATURES, POWERS, GRAY_BOX),
-        "quadratic": quadratic_model(TEMPERATURES, POWERS, GRAY_BOX, coupling=0.05),
-    } | {name: neural_model(TEMPERATURES, POWERS, way, change=change) for name, (way, change) in LEARNERS.items()}
+    neural = {name: neural_model(TEMPERATURES, POWERS, way, change=change) for name, (way, change) in LEARNERS.items()}
+    return {"linear": LINEAR, "quadratic": QUADRATIC} | neural
 
 
 def excited_run(seed: int, number: int) -> Trace:

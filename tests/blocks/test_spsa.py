@@ -5,6 +5,7 @@ import trimtab.codegen as tt
 from trimtab.blocks.pid import Pid
 from trimtab.blocks.spsa import Spsa, spsa_controller
 from trimtab.pipeline import compile_model
+from trimtab.runtime.runners import ReferenceRunner
 
 Y, U = tt.input("y", 3, low=0, high=20), tt.input("u", 6, low=-1, high=3)
 PID, SETTINGS = Pid(sample_time=1, gain=0.1, integral_time=30), {"scale": 1, "lookahead": 30, "trial": 4}
@@ -26,7 +27,15 @@ def test_it_evens_out_plants_that_it_knows_nothing_of():
     assert np.median(shares) < 0.2
 
 
-@pytest.mark.parametrize("wrong", [{"scale": 0}, {"trial": 0}, {"rate": -1}, {"units": 0}])
+def test_headroom_holds_the_largest_output_down():
+    runner = ReferenceRunner(spsa_controller(Y, U, PID, Spsa(**SETTINGS, rate=0, headroom=1)))
+    y = np.zeros(3)
+    for _ in range(400):
+        y = y + (np.array([0.5, 1, 1.5]) * np.sum(runner.step([*y, 10]) + 1) - y) / 40
+    assert y.max() == pytest.approx(11, abs=0.2)
+
+
+@pytest.mark.parametrize("wrong", [{"scale": 0}, {"trial": 0}, {"rate": -1}, {"units": 0}, {"headroom": -1}])
 def test_bad_settings_are_refused(wrong):
     with pytest.raises(tt.InputError):
         Spsa(**SETTINGS | wrong)
