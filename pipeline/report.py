@@ -36,7 +36,7 @@ def compile_report(
         {"name": layer, "precision": "float32" if choice.wide is None else "int32" if layer in choice.wide else "int16"}
         for layer in search.analysis.layers.names
     ]
-    if choice.wide is not None:
+    if search.worst_layer(choice):
         harm = {layer: share for group, share in search.harm.items() for layer in group}
         layers = [layer | {"error_at_16_bits": harm[layer["name"]]} for layer in layers]
     return {
