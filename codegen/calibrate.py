@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from .curves import CURVE
 from .derive import pull_back
 from .errors import InputError
 from .graph import Array, Interval, Node
-from .limits import follows_operands, settle_limits, singularity
+from .limits import follows_operands, reading_weights, settle_limits, singularity
 from .programs import LARGEST_MAGNITUDE, Entry, Program, Signal, variable
 from .reference import Evaluator, Reference
 
@@ -75,8 +75,9 @@ def calibrate(program: Program, horizon: int = sampling.HORIZON, recorded: Array
     # Runs show what a calibrated state leads to. A search over its whole box overshoots that, and needs less margin.
     in_runs = {} if any(state.data.range for state in program.states) else dict(found.seen)
     memory = {s: s.data.range or found.seen[s] for s in program.states if s.data.role in _SEARCHED_ROLES}
+    proved = reading_weights(program)
     for name, entry in program.entries.items():
-        search = _Search(_searchable(entry), memory, program.states, found, rng)
+        search = _Search(_searchable(entry), memory, program.states, proved, found, rng)
         found.extremes[name] = search.run(recorded if name == "step" and not program.has_memory else None)
     found.limits, found.domains = settle_limits(program, found.seen, in_runs)
     return found
@@ -144,6 +145,7 @@ class _Search:
         entry: Entry,
         memory: Mapping[Node, Interval],
         states: Sequence[Node],
+        proved: Set[Node],
         found: Calibration,
         rng: np.random.Generator,
     ) -> None:
@@ -158,7 +160,7 @@ class _Search:
         self.chunk = int(np.clip(1e7 / sum(node.size for node in self.entry.nodes), 16, 1024))
         poles = [node.operands[0] for node in entry.nodes if node.operation is CURVE and node.data.exponent is not None]
         mixing = [node for node in entry.nodes if not follows_operands(node) and node.operation is not CURVE]
-        candidates = dict.fromkeys([*poles, *mixing, *entry.roots])
+        candidates = dict.fromkeys([*poles, *(node for node in mixing if node not in proved), *entry.roots])
         fixed = (op.VARIABLE, op.CONSTANT, op.LOOP, op.CARRIED)
         self.watched = [node for node in candidates if node.operation not in fixed]
         self.has_poles = bool(poles)

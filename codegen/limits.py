@@ -58,7 +58,7 @@ def settle_limits(
             kept[carried] = kept[carried].hull(wanted[update])
             feeds.append((carried, update))
 
-    proved = _reading_weights(program)
+    proved = reading_weights(program)
     kept |= _proved_carried(nodes, proved, _propagate(nodes, seen, wanted, kept, set())[0]) if proved else {}
 
     limits, domains = _propagate(nodes, seen, wanted, kept, proved)
@@ -70,7 +70,7 @@ def settle_limits(
     return _propagate(nodes, seen, wanted, kept, proved) if feeds else (limits, domains)
 
 
-def _reading_weights(program: Program) -> set[Node]:
+def reading_weights(program: Program) -> set[Node]:
     """What a step computes from learned weights, other than through their layers: a derivative, for one.
 
     Samples near the factory weights say little of these values, so they are given all that is possible.

@@ -152,6 +152,7 @@ class Program:
     entries: Mapping[str, Entry]
     sample_time: float | None = None
     tolerance: float | None = None  # a share of span that suits this model, used when none is given
+    wide: bool = False  # it acts on changes too small for a tolerance to see, so `auto` gives it 32 bits throughout
 
     def __post_init__(self) -> None:
         if "step" not in self.entries or not self.step.outputs:

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from ..codegen import CheckError
-from ..codegen.calibrate import work_of
+from ..codegen.calibrate import repeats, work_of
 from ..codegen.layers import INPUTS, OUTPUTS
 from ..codegen.lower import Analysis, lower
 from ..codegen.lowered.statements import Lowered
@@ -20,6 +20,7 @@ from .options import Options
 
 SAFE_SHARE = 0.6  # of the tolerance: a sampled worst case is an underestimate, so a narrow pass is a miss
 MOST_GROUPS = 10  # of neighbouring layers, which are weighed together
+MOST_STEPS_FOR_ADVICE = 1000  # operations one after another, counting each turn of a loop
 
 Group = tuple[str, ...]
 
@@ -49,8 +50,12 @@ class PrecisionSearch:
         return {group: self._try(self.everything - set(group), briefly=True).errors.share for group in groups}
 
     def worst_layer(self, choice: Choice) -> str | None:
-        """Among the 16-bit layers; if there are none, the one that would suffer most from 16 bits."""
-        if choice.wide is None:
+        """Among the 16-bit layers; if there are none, the one that would suffer most from 16 bits.
+
+        None in float32, and where finding out would take far longer than the compile and could change nothing.
+        """
+        slow = sum(map(repeats, self.analysis.program.step.nodes)) > MOST_STEPS_FOR_ADVICE
+        if choice.wide is None or (slow and choice.wide == self.everything):
             return None
         narrow = [group for group in self.harm if not choice.wide >= set(group)]
         group = max(narrow or self.harm, key=self.harm.__getitem__)
@@ -67,6 +72,8 @@ class PrecisionSearch:
     def _automatic(self) -> Choice:
         limits = self.analysis.calibration.limits
         exact = {node for node in self.analysis.whole if node in limits and limits[node].magnitude.max() < 2**15}
+        if self.analysis.program.wide:
+            return self._try(self.everything)
         needed = frozenset(self.analysis.layers.before_jumps(self.analysis.program, exact))
         if any(state.data.role == "estimate" for state in self.analysis.program.states):
             needed |= {INPUTS, OUTPUTS}  # a filter resolves far less than its sensors' noise

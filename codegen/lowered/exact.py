@@ -30,6 +30,8 @@ from .statements import (
     buffers_of,
 )
 
+MOST_PRODUCTS_AT_ONCE = 50_000  # beyond this they leave the cache, and a column at a time is faster
+
 
 def invalid_code(dtype: str) -> float:
     """The value that means "no valid sample"."""
@@ -168,6 +170,9 @@ class Exact:
     def _reduced(values: Array, size: int, reduce: str | None) -> Array:
         if reduce is None:
             return values
+        if values.dtype != np.float32:  # integers give the same in any order
+            rows = values.reshape(len(values), size, -1)
+            return np.asarray(rows.sum(axis=2) if reduce == "add" else rows.max(axis=2))
         total, *rest = np.moveaxis(values.reshape(len(values), size, -1), 2, 0)
         for column in rest:
             total = SCALARS[reduce].value(total, column)
@@ -190,6 +195,8 @@ class Exact:
         if product.weights.dtype == "int16":
             sums = x.astype(np.float64) @ weights[0] if len(weights) == 1 else (x[:, None] @ weights)[:, 0]
             return np.asarray(total + sums.astype(np.int64))
+        if product.weights.dtype == "int32" and len(x) * weights[0].size <= MOST_PRODUCTS_AT_ONCE:
+            return np.asarray(total + (x[:, :, None] * weights >> 32).sum(axis=1))
         total = np.array(np.broadcast_to(total, (max(len(x), len(total)), total.shape[1])))
         term = np.empty_like(total)
         for k in range(x.shape[1]):
