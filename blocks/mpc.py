@@ -12,7 +12,7 @@ from .. import codegen as tt
 from ..codegen import InputError, Program, Turn, Value
 from ..codegen.builder import lift
 from ..codegen.graph import Array, Interval
-from ..codegen.programs import Entry, Signal
+from ..codegen.programs import Entry, Signal, variable
 from ..codegen.simplify import simplify
 from .bounded_step import LARGEST_SLOPE, repeated
 from .estimator import checked_figures
@@ -33,10 +33,9 @@ def with_mpc(model: Program, mpc: Mpc) -> Program:
     """
     model = simplify(model)
     controller = _Controller(model, mpc)
-    # A target is coded like the outputs of `step`, which are now commands, so it joins the other inputs.
-    learning = {n: replace(e, inputs=e.arguments, target=None) for n, e in model.entries.items() if e.learns}
+    learning = {name: controller.learning(entry) for name, entry in model.entries.items() if entry.learns}
     switch = {"switch": _switch(controller.command, controller.planner.limits)} if mpc.on_off else {}
-    return Program({"step": controller.step(), **learning, **switch}, model.sample_time, TOLERANCE)
+    return Program({"step": controller.step(), **learning, **switch}, model.sample_time, TOLERANCE, wide=True)
 
 
 class _Estimate(NamedTuple):
@@ -55,9 +54,17 @@ class _Controller:
         self.command: Signal = self.model.command.data
         self.planner = Planner(mpc, self.command)
         self.gains = np.sqrt(weights[weights > 0] / self.planner.unit)
-        self.given = {n: _input_like(n.data, f"present {n.data.name}") for n in model.step.inputs}
+        self.given = {node: _present(node.data) for node in model.step.inputs}
         del self.given[self.model.command]
         self.held = [self.given[node] for node in self.model.held]
+        first, (low, high) = self.model.initial, self.model.range
+        self.estimated = tt.state("estimated state", len(first), initial=first, low=low, high=high)
+
+    def learning(self, entry: Entry) -> Entry:
+        """The model's entry, on the controller's estimate of the model's memory."""
+        memory = self.model.memory(self.estimated)
+        # A target is coded like the outputs of `step`, which are now commands, so it joins the other inputs.
+        return replace(entry, inputs=entry.arguments, target=None).rewritten(lambda old, node: memory.get(old, node))
 
     def step(self) -> Entry:
         mpc, model, planner = self.mpc, self.model, self.planner
@@ -91,7 +98,7 @@ class _Controller:
             return planner.improved(knots, last, slopes, errors)
 
         best = repeated(mpc.linearisations, improve, plan)
-        command = replace(self.command, name="command", role="output", range=None)
+        command = replace(self.command, name="command", role="output", range=None, trained=None)
         offset = tt.concatenate([estimate.drift, estimate.bias])
         step = tt.entry(
             [*self.given.values(), *measured, reference, *applied],
@@ -105,18 +112,17 @@ class _Controller:
         mpc, model = self.mpc, self.model
         readings = [self.given[node] for node in model.fed_back]
         count = sum(value.size for value in readings)
-        before = tt.state("estimated state", model.initial.shape, initial=model.initial, **model.range._asdict())
         started = tt.state("started", low=0, high=1)
         earlier = [_kept(f"last {node.data.name}", node.data.range) for node in model.held]
         updates = {started: lift(1.0)} | dict(zip(earlier, self.held, strict=True))
         most = LARGEST_OFFSET * model.radius[:count]
         drift = _kept("state offset", Interval(-most, most)) if count else lift([])
-        x, bias = model.following(model.at(before, acted, earlier), drift), lift([])
+        x, bias = model.following(model.at(self.estimated, acted, earlier), drift), lift([])
         if count:
             error = (tt.concatenate(readings) - x[:count]) * started
             updates[drift] = drift = tt.clip(drift + mpc.offset_gain * error, -most, most)
             x = tt.concatenate([tt.concatenate(readings) - (1 - mpc.measurement_gain) * error, x[count:]])
-        updates[before] = x = tt.clip(x, *model.range)
+        updates[self.estimated] = x = tt.clip(x, *model.range)
         if measured:
             most = 2 * measured[0].node.data.range.radius
             bias = _kept("output offset", Interval(-most, most))
@@ -157,11 +163,17 @@ def _kept(name: str, reach: Interval) -> Value:
     return tt.state(name, len(reach.low), initial=reach.middle, low=reach.low, high=reach.high)
 
 
+def _present(signal: Signal) -> Value:
+    """The model's own input under another name, since its `learn` keeps the first."""
+    named = replace(signal, name=f"present {signal.name}", labels=tuple(signal.element_names()))
+    return Value(variable(named), (signal.size,))
+
+
 def _input_like(signal: Signal, name: str, elements: Array | slice = slice(None), rows: int = 1) -> Value:
     """An input with the range and units of some of a signal's elements, once for each row."""
     assert signal.range
     names, units = np.array(signal.element_names())[elements], np.array(signal.units or [""] * signal.size)[elements]
-    labels = [f"{name.split()[0]} {label}" + f" {row + 1}" * (rows > 1) for row in range(rows) for label in names]
+    labels = [f"{name} {label}" + f" {row + 1}" * (rows > 1) for row in range(rows) for label in names]
     low, high = np.tile(signal.range.at(elements), rows)
     return tt.input(name, len(labels), low=low, high=high, units=[*units] * rows, labels=labels)
 

@@ -31,6 +31,8 @@ class Predictor:
     """
 
     def __init__(self, model: Program, command: str, feedback: Mapping[str, str], tracked: Array) -> None:
+        if model.step.adapts:
+            raise InputError("the model's `step` learns, so it cannot be run ahead. Give learning an entry of its own.")
         step = unrolled(model.step)
         inputs = {node.data.name: node for node in step.inputs}
         self.command = looked_up(command, inputs, "input")
@@ -47,8 +49,9 @@ class Predictor:
         self._outputs = op.take(op.concat(list((outputs | seen).values())), tracked)
         self.sensed = np.flatnonzero(np.hstack([[s.name not in seen] * s.size for s in step.outputs])[tracked])
 
-        # Only the memory that the outputs follow from, at once or after some steps.
-        while found := set(schedule([self._outputs, *following.values()])) & set(step.updates) - set(following):
+        # Only the memory that the outputs follow from, at once or after some steps, or that learning reads.
+        needed = [self._outputs, *(root for entry in model.entries.values() if entry.learns for root in entry.roots)]
+        while found := set(schedule([*needed, *following.values()])) & set(step.updates) - set(following):
             following |= {state: update for state, update in step.updates.items() if state in found}
         if not following:
             raise InputError("the model has no state, so there is nothing to predict. Name its inputs in `feedback`.")
@@ -74,8 +77,15 @@ class Predictor:
         self.linear = all(np.array_equal(*each.bounds) for each in (self.following_slopes, self.output_slopes))
 
     def at(self, x: Value, u: Value, held: Sequence[Value]) -> Point:
-        pieces = {state: x[span].node for state, span in zip(self._states, op.spans(self._states), strict=True)}
-        return pieces | {self.command: u.node} | {node: v.node for node, v in zip(self.held, held, strict=True)}
+        given = {node: value.node for node, value in zip(self.held, held, strict=True)}
+        return self._split(x) | {self.command: u.node} | given
+
+    def memory(self, x: Value) -> Point:
+        """The model's own states, as parts of x."""
+        return {node: part for node, part in self._split(x).items() if node not in self.fed_back}
+
+    def _split(self, x: Value) -> dict[Node, Node]:
+        return {state: x[span].node for state, span in zip(self._states, op.spans(self._states), strict=True)}
 
     def following(self, point: Point, drift: Value, packed: bool = False) -> Value:
         """f, with a drift added to the inputs that are fed back.
