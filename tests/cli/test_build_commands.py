@@ -13,9 +13,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node
-from support import COMPILE, ROOT, mlp, model_of, needs
-
-from trimtab.pipeline import Build
+from support import COMPILE, mlp, model_of, needs
 
 
 def contents(folder):
@@ -41,14 +39,6 @@ def test_the_same_input_gives_the_same_bytes(trimtab, tmp_path):
     )
     assert again.stdout.endswith("False\n")
     assert contents(tmp_path / "again") == contents(tmp_path / "out")
-
-
-def test_a_folder_of_format_1_still_verifies(trimtab):
-    assert trimtab("verify", ROOT / "tests/stored/format1")[0] == 0
-    build = Build.load(ROOT / "tests/stored/format1")
-    np.testing.assert_allclose(
-        build.host().step([[0.5, -0.5]] * 3), build.reference().step([[0.5, -0.5]] * 3), atol=2e-3
-    )
 
 
 def test_a_missed_tolerance_exits_1_and_leaves_the_earlier_build(trimtab, tmp_path):

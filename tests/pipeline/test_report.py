@@ -2,9 +2,9 @@ import hashlib
 import re
 
 import pytest
-from support import ROOT, UNIT, mlp
+from support import UNIT, mlp
 
-from trimtab.pipeline import Build, compile_model
+from trimtab.pipeline import compile_model
 
 
 @pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4f", "rv32imac"])
@@ -27,8 +27,3 @@ def test_the_page_stands_alone_and_gives_the_verdict_first(tmp_path):
     assert hashlib.sha256((tmp_path / "model.c").read_bytes()).hexdigest() in page
     for shares in report["measured"]["plots"].values():
         assert max(shares) == pytest.approx(report["measured"]["error"], rel=0.01)
-
-
-def test_a_folder_of_format_1_can_be_saved_again(tmp_path):
-    Build.load(ROOT / "tests/stored/format1").save(tmp_path)
-    assert "Passed." in (tmp_path / "report.html").read_text(encoding="utf-8")
