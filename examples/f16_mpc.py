@@ -40,16 +40,18 @@ MPC = Mpc(
     preview=True,
     diagnostics=True,
 )
+QUIET_COST = MPC.horizon * 0.01**2  # of an error as small as the noise; in level flight a cost can be nearly zero
 GOALS = {
     "rms on large commands is no worse than the baseline's": lambda m: m["rms"] <= m["rms_baseline"],
-    "every checked plan costs within 5% of scipy's": lambda m: m["cost_ratio_worst"] <= 1.05,
+    "the plans cost within 5% of scipy's": lambda m: max(m["cost_ratio"], m["cost_ratio_worst"]) <= 1.05,
     "a step takes at most 336,000 cycles": lambda m: m["cycles"] <= 336_000,
 }
 SUMMARY = (
     "Each rms is the error of the angle of attack from the reference model, in deg, at 150 m/s and 3,000 m with speed "
     "and altitude held. Commands are steps between -2 and 20 deg, or between 0 and 12 deg for 'small'. Activity is the "
     "elevator's rms rate, in deg/s. The cost ratios compare the plans that the C gave in flight with converged SLSQP "
-    "solutions of the same problems: in total, and at the worst of the checked steps, which include each new command."
+    "solutions of the same problems: in total, and at the worst of the checked steps, which include each new command. "
+    "There, a cost below that of an error of 0.01 deg, the sensor's noise, counts as that."
 )
 
 # The plan is for the surface, whose limits those are. A lead on the way to the actuator cancels most of its lag.
@@ -162,7 +164,8 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     progress("Solving the same problems to convergence with scipy")
     checked = np.union1d(np.flatnonzero(np.diff(goals)) + 1, np.arange(0, STEPS, CHECKED_EVERY))
     ours, least = np.transpose([costs(network.double(), row) for row in flown[""].outputs[checked]])
-    metrics |= {"cost_ratio": float(ours.sum() / least.sum()), "cost_ratio_worst": float(np.max(ours / least))}
+    excess = (ours - least) / np.maximum(least, QUIET_COST)
+    metrics |= {"cost_ratio": float(ours.sum() / least.sum()), "cost_ratio_worst": float(1 + excess.max())}
     build.report |= {"summary": SUMMARY, "metrics": metrics | {"costs_checked": len(checked)}}
     build.save(folder, figures)
     return build.report
