@@ -2,6 +2,7 @@
 
 from .dithering import dither
 from .ekf import Ekf
+from .ensembles import ensemble
 from .envelope import envelope_protection
 from .estimator import Unknown, estimate_covariance, with_estimator
 from .fast_model import FastModel
@@ -17,6 +18,7 @@ from .pid import Pid, pid_controller
 from .reference_model import ReferenceModel
 from .spsa import Spsa, spsa_controller
 from .supervising import Trip, supervisor
+from .tracker import Tracker
 
 __all__ = [
     "Adaptation",
@@ -32,10 +34,12 @@ __all__ = [
     "ReferenceModel",
     "ScheduledLqi",
     "Spsa",
+    "Tracker",
     "Trip",
     "Unknown",
     "Window",
     "dither",
+    "ensemble",
     "envelope_protection",
     "estimate_covariance",
     "learner_from",

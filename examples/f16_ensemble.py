@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from .. import codegen as tt
-from ..blocks.tracker import Tracker
+from ..blocks import Tracker
 from ..pipeline import compile_model, replay
 from ..runtime import F16, F16Longitudinal, Recording, Runner, Trace, closed_loop, f16
-from ..train.ensemble import Design, EnsembleDesigner, Mode, Task
+from ..train import Design, EnsembleDesigner, Mode, Task
 from .flight import REFERENCE, SAMPLE_TIME, plot_flights, rms
 
 Array = NDArray[np.float64]

@@ -4,6 +4,10 @@ from .covering import cover_with_epsilon as cover_with_epsilon
 from .covering import coverage as coverage
 from .covering import direct_training_set as direct_training_set
 from .covering import grid as grid
+from .ensemble import Design as Design
+from .ensemble import EnsembleDesigner as EnsembleDesigner
+from .ensemble import Mode as Mode
+from .ensemble import Task as Task
 from .excitation import doublets as doublets
 from .excitation import multisine as multisine
 from .excitation import peak_factor as peak_factor
