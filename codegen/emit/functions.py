@@ -69,11 +69,7 @@ class FunctionPrinter:
             clear = _braced("for (size_t i = 0; i < sizeof *state; i++)", ["bytes[i] = 0;"])
             body += ["unsigned char *bytes = (unsigned char *)state;", *clear]
             self.scope.used.add("state")
-        for (label, inline), group in groupby(
-            self._needed(function.body), lambda s: (s.label, isinstance(s, Require | Unfrozen | Publish))
-        ):
-            statements = list(group)
-            body += self._block(statements) if inline or label == function.name else [self._layer(label, statements)]
+        body += self._by_layer(function.body, function.name)
         names = ["state"] * function.has_state + [buffer.name for buffer in function.parameters]
         body = [f"(void){name};" for name in names if name not in self.scope.used] + body
         if "status" in self.scope.used:
@@ -98,6 +94,15 @@ class FunctionPrinter:
         self.unit.functions.append(_defined(f"{qualifier} void {name}({parameters})", body, about))
         return [name for name in known if name in used]
 
+    def _by_layer(self, statements: Sequence[Statement], here: str) -> list[str]:
+        """Calls of a function for each layer, but for the one that this code is in, and for what may return."""
+        lines = []
+        for (label, inline), group in groupby(
+            self._needed(statements), lambda s: (s.label, isinstance(s, Require | Unfrozen | Publish))
+        ):
+            lines += self._block(list(group)) if inline or label == here else [self._layer(label, list(group))]
+        return lines
+
     def _layer(self, label: str, statements: Sequence[Statement]) -> str:
         outer, self.scope = self.scope, Scope(self.unit, self.function)
         body, used = self._block(statements), self.scope.used
@@ -119,7 +124,7 @@ class FunctionPrinter:
         return [statement for statement in statements if not idle(statement)]
 
     def _block(self, statements: Sequence[Statement]) -> list[str]:
-        return [line for statement in self._needed(statements) for line in self._statement(statement)]
+        return [line for statement in statements for line in self._statement(statement)]
 
     def _statement(self, statement: Statement) -> list[str]:
         match statement:
@@ -127,8 +132,8 @@ class FunctionPrinter:
                 return self._assign(statement)
             case Dense():
                 return self._dense(statement)
-            case Repeat(_, counter, count, body):
-                lines = self._counted(counter, count, self._block(body))
+            case Repeat(label, counter, count, body):
+                lines = self._counted(counter, count, self._by_layer(body, label))
                 self.scope.used.discard(counter)
                 return lines
             case Select():
@@ -149,7 +154,7 @@ class FunctionPrinter:
 
     def _select(self, select: Select) -> list[str]:
         array, start = self.scope.array(select.index.buffer)
-        index, cases = f"{array}[{start}]", [self._block(case) for case in select.cases]
+        index, cases = f"{array}[{start}]", [self._by_layer(case, select.label) for case in select.cases]
         if select.counter:
             self.scope.used.discard(select.counter)
             return _braced("", [f"const int {select.counter} = (int){index};", *cases[0]])

@@ -43,6 +43,8 @@ def test_a_switch_gives_its_case_and_costs_only_that(precision, tmp_path):
     for runner in strict(build), Build.load(tmp_path).reference():
         assert np.allclose(runner.step(x), wanted, atol=2e-3)
     verify(tmp_path)
+    busy = [layer["name"] for layer in build.report["layers"] if layer["cycles"] > 150]
+    assert [name for name in busy if name.startswith("dense")] == ["dense", "dense 2"]
     single = compile_model(experts(1), precision=precision, horizon=8).report["costs"]
     assert build.report["costs"]["cycles"]["step"] < 1.3 * single["cycles"]["step"]
     assert build.report["costs"]["ram"] < 1.5 * single["ram"]
