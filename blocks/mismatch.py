@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from .. import codegen as tt
 from ..codegen import InputError, Program, Value
 from ..codegen import operations as op
+from ..codegen.builder import lift
 from ..codegen.calibrate import Calibration
 from ..codegen.graph import Array, Interval
 from ..codegen.programs import Entry, Signal, variable
@@ -21,13 +21,13 @@ from .learner import learner_state, learning_entry
 
 EFFECTS = (0.25, 2.0)  # the least and the most of its modelled effect that the actuator is believed to have
 KNOTS = 12  # of the condition, at which the model's slope is tabulated
-DEVIATION = 0.25  # of each weight before learning; the features are in units of the actuator's travel
+DEVIATION = 0.25  # of each weight before learning; the features are in units of half the actuator's travel
 BOUND = 4.0  # values are scaled for a quarter of a weight's bound, and that must cover the loss of all effect
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adaptation:
-    """dead_zone: a smaller error, as a share of the actuator's travel, teaches nothing.
+    """dead_zone: a smaller error, as a share of half the actuator's travel, teaches nothing.
     drift: how far a weight may wander in one sample, as a share of its prior deviation.
     smoothing: the pole of a low-pass filter on both sides of the regression.
     units: tanh units spread along the tracked state, for a difference that is not linear in it.
@@ -52,7 +52,7 @@ class Mismatch:
 
     def __init__(self, states: Interval, travel: Interval, settings: Adaptation) -> None:
         self._states, self._travel, self._settings = states, travel, settings
-        self._size = float(travel.radius[0])
+        self._middle, self._size = float(travel.middle[0]), float(travel.radius[0])
         count = len(states.low) + settings.units + 2
         bound = np.full(count, BOUND)
         self._weights = variable(Signal("mismatch", (1, count), "weights", Interval(-bound, bound), initial=0 * bound))
@@ -60,8 +60,9 @@ class Mismatch:
     def estimate(self, state: Value) -> tuple[Value, Value]:
         """The effect and the offset."""
         with tt.named("mismatch"):
-            offset, pushed = (self._layer(self._features(state, position)) for position in ([0.0], [self._size]))
-            return tt.clip(1.0 + (pushed - offset), *EFFECTS)[0], self._size * offset[0]
+            centred, pushed = (self._layer(self._features(state, lift([place]))) for place in (0.0, 1.0))
+            effect = tt.clip(1.0 + (pushed - centred), *EFFECTS)[0]
+            return effect, self._size * centred[0] + (1.0 - effect) * self._middle
 
     def learning(self, model: Program, condition: Value, noise: Array) -> Entry:
         """learn(before, after, condition), where each of the two is the state and then the actuator's position."""
@@ -73,7 +74,8 @@ class Mismatch:
             state, position = before[:-1], (before[-1:] + after[-1:]) / 2
             surprise = after[:-1] - state - change_of(model, state, position, condition)
             explained = tt.sum(surprise * self._projection(model, condition, noise)) / self._size
-            sample = tt.concatenate([self._features(state, position), tt.clip(explained, -2.0, 2.0).reshape(1)])
+            place = (position - self._middle) / self._size
+            sample = tt.concatenate([self._features(state, place), tt.clip(explained, -2.0, 2.0).reshape(1)])
             # The filter keeps differenced noise from passing for signal. Any blend of true samples is a true sample.
             kept = learner_state("(smoothed)", Interval(*np.outer([-2, 2], np.ones(sample.size))), 0.0)
             smoothed = kept + (1 - settings.smoothing) * (sample - kept)
@@ -90,10 +92,11 @@ class Mismatch:
         inputs = before.node, after.node, condition.node
         return replace(learn, inputs=inputs, updates={**learn.updates, kept.node: smoothed.node})
 
-    def _features(self, state: Value, position: Value | ArrayLike) -> Value:
+    def _features(self, state: Value, place: Value) -> Value:
+        """`place` is the actuator's position, from -1 to 1 over its travel."""
         scaled, units = (state - self._states.middle) / self._states.radius, self._settings.units
         bends = tt.tanh(units * (scaled[0] - np.linspace(-1, 1, units + 2)[1:-1])) / units
-        return tt.concatenate([scaled, bends, tt.concatenate([position]) / self._size])
+        return tt.concatenate([scaled, bends, place])
 
     def _layer(self, features: Value) -> Value:
         return Value(op.make(op.LEARNED_DENSE, [features.node, self._weights], 1), (1,))
@@ -102,7 +105,7 @@ class Mismatch:
         """Weighted least squares: this, times a change of the state, is the command that best explains the change."""
         low, high = range_of(condition.reshape(1), "condition")
         knots = low + (high - low) * np.linspace(0, 1, KNOTS) ** 2
-        points = [[*self._states.middle, self._travel.middle[0] + side * self._size / 4] for side in (-1, 1)]
+        points = [[*self._states.middle, self._middle + side * self._size / 4] for side in (-1, 1)]
         down, up = (Reference(model).call("step", np.c_[np.tile(point, (KNOTS, 1)), knots]) for point in points)
         slopes = (up - down) / (self._size / 2)
         if np.any(np.sum(slopes * slopes.mean(axis=0) / noise**2, axis=1) <= 0):

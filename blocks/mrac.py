@@ -64,6 +64,16 @@ class Mrac:
                 f"the model must take one row of {count + 2} (the state, the actuator's position and the condition), "
                 f"give the state's {count} changes, and keep no state."
             )
+        ranges = range_of(self.state, "state"), self.travel, range_of(self.condition.reshape(1), "condition")
+        low, high = np.hstack(ranges)
+        if np.any((low < step.box.low) | (high > step.box.high)):
+            raise InputError(
+                "the model's ranges must cover the state's, the actuator's and the condition's. Widen them."
+            )
+
+    @property
+    def travel(self) -> Interval:
+        return Interval(np.array([self.baseline.low]), np.array([self.baseline.high]))
 
     @property
     def deviations(self) -> Array:
@@ -79,8 +89,7 @@ class Mrac:
 
     def program(self, weights: Array) -> Program:
         """step(state, condition, goal, fault) and learn(before, after, condition), with a trained network."""
-        travel = Interval(np.array([self.baseline.low]), np.array([self.baseline.high]))
-        mismatch = Mismatch(range_of(self.state, "state"), travel, self.adaptation)
+        mismatch = Mismatch(range_of(self.state, "state"), self.travel, self.adaptation)
         fault, share = tt.input("fault", low=0, high=1), tt.state("share", initial=1, low=0, high=1)
         effect, offset = mismatch.estimate(self.state)
         network = lift(figures(weights, (self.weight_count,), "the weights"))
@@ -99,7 +108,7 @@ class Mrac:
             learn=mismatch.learning(self.model, self.condition, self.deviations),
         )
 
-    def law(self, weights: Value, state: Value, effect: Value, offset: Value | float) -> Corrected:
+    def law(self, weights: Value, state: Value, effect: Value, offset: Value) -> Corrected:
         """One step, given how the plant differs from its model. Training runs this too, with weights that vary."""
         reference, low, high = self.baseline.reference, self.baseline.low, self.baseline.high
         lqi = self.baseline.law(state, self.condition, self.goal, range_of(self.state, "state"))

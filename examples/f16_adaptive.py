@@ -9,14 +9,35 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from .. import codegen as tt
-from ..blocks.mrac import Mrac
+from ..blocks import Mrac
 from ..pipeline import Build, compile_model, replay
-from ..runtime import F16Longitudinal, Faulty, Plant, Recording, Runner, Trace, campaign, closed_loop, f16
-from ..runtime.f16_jsbsim import JsbsimF16, has_jsbsim
-from ..train import fit_regressor
+from ..runtime import (
+    F16Longitudinal,
+    Faulty,
+    JsbsimF16,
+    Plant,
+    Recording,
+    Runner,
+    Trace,
+    campaign,
+    closed_loop,
+    f16,
+    has_jsbsim,
+)
+from ..train import Actuator, train_mrac
 from ..train.export import to_onnx
-from ..train.mrac import Actuator, train_mrac
-from .flight import REFERENCE, SAMPLE_TIME, Array, activity, baseline, excite, plot_flights, rms, step_commands
+from .flight import (
+    REFERENCE,
+    SAMPLE_TIME,
+    Array,
+    activity,
+    baseline,
+    excite,
+    identify,
+    plot_flights,
+    rms,
+    step_commands,
+)
 
 Mode = Literal["adaptive", "frozen", "baseline"]
 
@@ -25,7 +46,8 @@ SENSORS = ("alpha", "q", "elevator", "dynamic_pressure")
 SPEED, FAULT_TIME, STEPS, SCORED = 180.0, 10.0, 3500, slice(1000, None)
 DAMAGE = {"effectiveness": 0.6, "cg": 0.35}
 FAULTS = tt.Status.INVALID_INPUT | tt.Status.SATURATED
-RUNS, FREE_STEPS, DIVERGED = 200, 1500, 10.0  # the last is an error in deg
+FREE_STEPS = 1200  # any longer, and some commands would climb a free aircraft to the stall
+RUNS, DIVERGED = 200, 10.0  # an error in deg
 GOALS = {
     "rms_fault is at most half of rms_fault_baseline": lambda m: m["rms_fault"] <= m["rms_fault_baseline"] / 2,
     "rms_fault is at most half of rms_fault_frozen": lambda m: m["rms_fault"] <= m["rms_fault_frozen"] / 2,
@@ -37,16 +59,18 @@ SUMMARY = (
     "the error of angle of attack from the reference model, in deg, from 10 s to 60 s after that, at a fixed "
     f"{SPEED:g} m/s and 3,000 m. rms_nominal is the same without damage, and activity is the elevator's rms rate in "
     "deg/s. The frozen controller never learns; the baseline is the LQI that the same C falls back to. The campaign "
-    f"and JSBSim fly freely for 30 s; a run has diverged if its error ever passes {DIVERGED:g} deg."
+    "adds turbulence, delay, sensor bias and dropout, at random conditions; about half of its runs fly freely. A run "
+    f"has diverged if its error ever passes {DIVERGED:g} deg."
 )
 
 
-def identify(rng: np.random.Generator) -> tt.Program:
+def neural_model(rng: np.random.Generator) -> tt.Program:
     """From (alpha, q, the elevator's mean position, dynamic pressure) to the change of alpha and q in a sample."""
     fleet = (F16Longitudinal(speed=v, sensors=SENSORS, fixed_path=True, seed=rng) for v in np.geomspace(85, 310, 10))
-    logs = np.array([excite(aircraft, 600, rng, -3, 17).measured for aircraft in fleet])
-    inputs, changes = logs[:, :-1].reshape(-1, 4), np.diff(logs, axis=1).reshape(-1, 4)
-    network = fit_regressor(inputs + changes * [0, 0, 0.5, 0], changes[:, :2], units=16, seed=int(rng.integers(2**31)))
+    flights = [excite(aircraft, 600, rng, -3, 17) for aircraft in fleet]
+    for flight in flights:
+        flight.measured[:-1, 2] += np.diff(flight.measured[:, 2]) / 2
+    network = identify([flight._replace(commands=flight.commands[:, :0]) for flight in flights], rng, units=16)
     model = to_onnx(network, network.centre[None], input_names=["flight"], output_names=["change"])
     return tt.read_onnx(model, ranges={"flight": {"low": [-15, -80, -30, 0], "high": [35, 80, 30, 60_000]}})
 
@@ -57,7 +81,7 @@ def train(rng: np.random.Generator, **options: Any) -> tt.Program:
         state=tt.input("measured", 2, low=[-10, -60], high=[25, 60], units=["deg", "deg/s"], labels=["alpha", "q"]),
         condition=tt.input("dynamic_pressure", low=3000, high=45_000, units="Pa"),
         goal=tt.input("goal", low=-3, high=15, units="deg"),
-        model=identify(rng),
+        model=neural_model(rng),
         noise=0.01,
         authority=12.0,
         error_limit=3.0,
@@ -93,10 +117,17 @@ def fly_fixed_path(controller: Runner, goals: Array, mode: Mode, damage: dict[st
 
 
 def fly_at_random(build: Build, rng: np.random.Generator) -> tuple[float, float]:
-    """The rms and the peak of the error in one free flight, through turbulence and with every kind of fault."""
-    speed, altitude, turbulence = rng.uniform([200, 2500, 0], [250, 5000, 2])
+    """The rms and the peak of the error in one flight, free or on a fixed path, with every kind of fault."""
+    free = rng.random() < 0.5
+    speed, altitude, gusts = rng.uniform([200 if free else 140, 2500, 0], [250, 5000, 2])
     aircraft = F16Longitudinal(
-        speed=speed, altitude=altitude, sensors=SENSORS, turbulence=turbulence, hold_speed=speed, seed=rng
+        speed=speed,
+        altitude=altitude,
+        sensors=SENSORS,
+        turbulence=gusts,
+        hold_speed=speed,
+        fixed_path=not free,
+        seed=rng,
     )
     damaged = Faulty(
         aircraft,
@@ -107,7 +138,7 @@ def fly_at_random(build: Build, rng: np.random.Generator) -> tuple[float, float]
         dropout=rng.uniform(0, 0.01),
         seed=rng,
     )
-    goals = step_commands(FREE_STEPS, rng)
+    goals = step_commands(FREE_STEPS if free else STEPS, rng)
     error = error_of(fly(build.host(), damaged, goals), goals)
     return rms(error), float(np.abs(error).max())
 

@@ -8,12 +8,9 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 
 from .. import codegen as tt
-from ..blocks.lqi import Lqi, ScheduledLqi
-from ..blocks.reference_model import ReferenceModel
-from ..runtime import F16, Trace, closed_loop, f16
-from ..runtime.f16_longitudinal import F16Longitudinal
-from ..train import fit_regressor, multisine, random_steps
-from ..train.lqi import design_lqi
+from ..blocks import Lqi, ReferenceModel, ScheduledLqi
+from ..runtime import F16, F16Longitudinal, Trace, closed_loop, f16
+from ..train import design_lqi, fit_regressor, multisine, random_steps
 from ..train.regression import Regressor
 
 Array = NDArray[np.float64]

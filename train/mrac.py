@@ -58,21 +58,24 @@ def train_mrac(
     """
     if not (goals[0] < goals[1] and conditions[0] <= conditions[1] and effort >= 0 and min(runs, evaluations) > 0):
         raise InputError("give goals and conditions as (low, high), no negative effort, and at least one run.")
-    rng, schedule, states = np.random.default_rng(seed), design.baseline, range_of(design.state, "state")
+    rng, states = np.random.default_rng(seed), range_of(design.state, "state")
     case = tt.input("case", 3, low=0, high=2)
     effect, misjudged, scored = case[0], case[1], case[2]
     start = np.r_[np.mean(goals), states.middle[1:]]
     state = tt.state("plant", len(start), initial=start, low=states.low, high=states.high)
-    motion, sent, weights = tt.state("actuator", 2), tt.state("sent"), tt.state("weights", design.weight_count)
+    middle, half = design.travel.middle.item(), design.travel.radius.item()
+    motion, sent = tt.state("actuator", 2, initial=[middle, 0.0]), tt.state("sent", initial=middle)
+    weights = tt.state("weights", design.weight_count)
 
-    law = design.law(weights, state, effect * misjudged, 0.0)
-    moved = actuator.moved(motion, sent, schedule.reference.sample_time)
-    following = state + change_of(design.model, state, effect * (motion[0] + moved[0]) / 2, design.condition)
+    law = design.law(weights, state, effect * misjudged, (1.0 - effect * misjudged) * middle)
+    moved = actuator.moved(motion, sent, design.baseline.reference.sample_time)
+    felt = middle + effect * ((motion[0] + moved[0]) / 2 - middle)
+    following = state + change_of(design.model, state, felt, design.condition)
     errors = [
         scored * (state[0] - law.reference) / (goals[1] - goals[0]),
-        scored * (law.command - sent) * (2 * effort / (schedule.high - schedule.low)),
+        scored * (law.command - sent) * (effort / half),
         # The integral would hide any steady error of the network, but only after a jolt on engaging.
-        scored * law.integral * (2 * RELIANCE / (schedule.high - schedule.low)),
+        scored * law.integral * (RELIANCE / half),
     ]
     updates = law.updates | {state: following, motion: moved, sent: law.command}
     script = _script(design, goals, conditions, runs, rng)

@@ -16,6 +16,7 @@ from trimtab.train import design_lqi
 from trimtab.train.mrac import Actuator, train_mrac
 
 PERIOD, NOISE, AUTHORITY = 0.02, 0.001, 4.0
+IDLE = 30.0  # the command that gives no force
 REFERENCE = ReferenceModel(4.0, 0.9, PERIOD)
 DRIVE = ReferenceModel(40.0, 0.8, PERIOD)
 GOALS = np.repeat(np.resize([0.8, -0.5, 0.3, -0.9, 0.1], 10), 100)
@@ -29,7 +30,8 @@ class Carriage:
     sample_time = PERIOD
 
     def __init__(self, effect=1.0, load=0.0):
-        self.truth, self.drive, self.effect, self.load = np.zeros(3), np.zeros(2), effect, load
+        self.truth, self.drive = np.array([0, 0, IDLE]), np.array([IDLE, 0])
+        self.effect, self.load = effect, load
         self.rng = np.random.default_rng(0)
 
     def measure(self):
@@ -37,21 +39,23 @@ class Carriage:
 
     def step(self, command):
         self.drive = DRIVE.transition @ np.r_[self.drive, command]
-        force = 4 * (self.effect * (self.truth[2] + self.drive[0]) / 2 + self.load * self.truth[0])
+        force = 4 * (self.effect * ((self.truth[2] + self.drive[0]) / 2 - IDLE) + self.load * self.truth[0])
         self.truth = np.r_[self.truth[:2] + change(*self.truth[:2], force), self.drive[0]]
         return self.measure()
 
 
 @cache
 def design():
-    row = tt.input("row", 4, low=[-2, -8, -12, 2], high=[2, 8, 12, 6])
-    lqi = design_lqi([[0, 1], [-4, -1]], [0, 4], REFERENCE, actuator=([1600], [1, 64, 1600]), rate_weight=0.5)
+    row = tt.input("row", 4, low=[-2, -8, IDLE - 12, 2], high=[2, 8, IDLE + 12, 6])
+    lqi = design_lqi(
+        [[0, 1], [-4, -1]], [0, 4], REFERENCE, trim=(0, IDLE), actuator=([1600], [1, 64, 1600]), rate_weight=0.5
+    )
     return Mrac(
-        baseline=ScheduledLqi([4], [lqi], -10, 10),
+        baseline=ScheduledLqi([4], [lqi], IDLE - 10, IDLE + 10),
         state=tt.input("x", 2, low=[-2, -8], high=[2, 8]),
         condition=tt.input("supply", low=2, high=6),
         goal=tt.input("goal", low=-1, high=1),
-        model=tt.program([row], {"change": tt.stack(change(row[0], row[1], row[2] * row[3]))}),
+        model=tt.program([row], {"change": tt.stack(change(row[0], row[1], (row[2] - IDLE) * row[3]))}),
         noise=NOISE,
         authority=AUTHORITY,
         error_limit=1.0,
@@ -79,7 +83,7 @@ def drive(runner, plant, goals=GOALS, learn=True, fault=lambda step: False):
         last = measured
         return runner.step([*measured[:2], 4, goals[step], fault(step)])
 
-    return closed_loop(plant, law, len(goals), first_command=0)
+    return closed_loop(plant, law, len(goals), first_command=IDLE)
 
 
 def late_error(trace):
@@ -106,7 +110,7 @@ def test_noise_alone_teaches_nothing():
 def test_authority_is_bounded_whatever_it_learns():
     runner, rng, gaps = built().host(), np.random.default_rng(0), []
     for _ in range(1500):
-        runner.call("learn", rng.uniform(-1, 1, 7) * [2, 8, 10, 2, 8, 10, 1] + np.eye(7)[6] * 4)
+        runner.call("learn", rng.uniform(-1, 1, 7) * [2, 8, 10, 2, 8, 10, 1] + [0, 0, IDLE, 0, 0, IDLE, 4])
         command, _, baseline, _ = runner.step([*rng.uniform(-0.2, 0.2, 2), 4, 0, 0])
         gaps.append(abs(command - baseline))
     assert max(gaps) == pytest.approx(AUTHORITY, abs=0.002)
@@ -123,7 +127,7 @@ def test_a_large_error_hands_over_to_the_baseline():
     runner = built().host()
     drive(runner, Carriage(0.6, 1.0), goals=GOALS[:500])
     command, reference, baseline, _ = runner.step([0.1 - 1.05, 3, 4, 0.1, 0])
-    assert abs(baseline) < 10 and reference == pytest.approx(0.1, abs=0.02)
+    assert abs(baseline - IDLE) < 10 and reference == pytest.approx(0.1, abs=0.02)
     assert command == pytest.approx(baseline, abs=0.001)
 
 
@@ -131,7 +135,7 @@ def test_what_was_learned_is_kept_apart_from_lost_samples_and_can_be_saved(tmp_p
     runner, fresh = built().host(), built().host()
     effect = drive(runner, Carriage(0.6), goals=GOALS[:300]).outputs[-1, 3]
     blob = runner.save()
-    assert runner.call("learn", [0, np.nan, 0, 0, 0, 0, 4]).status == tt.Status.INVALID_INPUT
+    assert runner.call("learn", [0, np.nan, IDLE, 0, 0, IDLE, 4]).status == tt.Status.INVALID_INPUT
     assert runner.save() == blob and fresh.restore(blob) == tt.Status.OK
     assert fresh.step([0, 0, 4, 0, 0])[3] == pytest.approx(effect, abs=0.001)
     built().save(tmp_path)
@@ -143,6 +147,7 @@ def test_what_was_learned_is_kept_apart_from_lost_samples_and_can_be_saved(tmp_p
     [
         (lambda: replace(design(), authority=0), "authority must be"),
         (lambda: replace(design(), state=tt.input("x", 3, low=-1, high=1)), "one row of 5"),
+        (lambda: replace(design(), condition=tt.input("supply", low=1, high=6)), "must cover"),
         (lambda: design().program(np.zeros(3)), "the weights"),
         (lambda: replace(design(), noise=0).program(design().untrained(np.random.default_rng(0))), "the noise"),
         (lambda: train_mrac(design(), Actuator(40, 0.8), goals=(1, -1), conditions=(4, 4)), "low, high"),

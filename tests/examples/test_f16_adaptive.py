@@ -1,9 +1,12 @@
 from functools import partial
 
+import pytest
+
 from trimtab.examples import f16_adaptive, run_demo
-from trimtab.runtime.f16_jsbsim import has_jsbsim
+from trimtab.runtime import has_jsbsim
 
 
+@pytest.mark.slow
 def test_the_demo_with_less_training_and_a_short_campaign(tmp_path, monkeypatch):
     monkeypatch.setattr(f16_adaptive, "train", partial(f16_adaptive.train, runs=24, evaluations=6))
     monkeypatch.setattr(f16_adaptive, "RUNS", 5)
