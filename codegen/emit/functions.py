@@ -100,7 +100,8 @@ class FunctionPrinter:
         for (label, inline), group in groupby(
             self._needed(statements), lambda s: (s.label, isinstance(s, Require | Unfrozen | Publish))
         ):
-            lines += self._block(list(group)) if inline or label == here else [self._layer(label, list(group))]
+            members = list(group)
+            lines += self._block(members) if inline or label == here else [self._layer(label, members)]
         return lines
 
     def _layer(self, label: str, statements: Sequence[Statement]) -> str:
