@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from .. import codegen as cg
-from ..blocks.envelope import envelope_protection
-from ..blocks.fast_model import FastModel
+from ..blocks import FastModel, envelope_protection
 from ..pipeline import Build, compile_model, replay
 from ..runtime import F16, F16Longitudinal, Recording, Runner, Trace, closed_loop
 from ..train import random_steps

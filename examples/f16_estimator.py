@@ -13,8 +13,7 @@ from .. import codegen as cg
 from ..blocks import Unknown, with_estimator
 from ..pipeline import Build, compile_model
 from ..runtime import F16, Recording, Runner
-from ..train import fit_regressor, multisine, random_steps
-from ..train.export import to_onnx
+from ..train import fit_regressor, multisine, random_steps, read_module
 
 Array = NDArray[np.float64]
 
@@ -81,8 +80,8 @@ def fitted_models(record: Flight, seed: int) -> dict[str, torch.nn.Module]:
 
 def filters_on(change: torch.nn.Module, target: str) -> list[Build]:
     examples, outputs = (torch.zeros(2), torch.zeros(1), torch.zeros(1)), ["next", "vane", "gyro"]
-    exported = to_onnx(Aircraft(change), examples, input_names=list(RANGES), output_names=outputs)
-    model, sensors = cg.read_onnx(exported, ranges=RANGES), {"vane": VANE_NOISE, "gyro": GYRO_NOISE}
+    model = read_module(Aircraft(change), examples, RANGES, input_names=list(RANGES), output_names=outputs)
+    sensors = {"vane": VANE_NOISE, "gyro": GYRO_NOISE}
     choices = [{"state": Unknown(next="next", drift=[d, 4 * d]), "bias": Unknown(drift=1e-4)} for d in DRIFTS]
     return [compile_model(with_estimator(model, c, sensors), name="estimator", target=target) for c in choices]
 

@@ -1,4 +1,5 @@
 from .compiling import compile_module as compile_module
+from .compiling import read_module as read_module
 from .covering import cover_with_count as cover_with_count
 from .covering import cover_with_epsilon as cover_with_epsilon
 from .covering import coverage as coverage
@@ -23,4 +24,5 @@ from .lqi import design_lqi as design_lqi
 from .lqi import lqi_margins as lqi_margins
 from .mrac import Actuator as Actuator
 from .mrac import train_mrac as train_mrac
+from .regression import Regressor as Regressor
 from .regression import fit_regressor as fit_regressor
