@@ -8,6 +8,8 @@ from support import UNIT, mlp
 
 import trimtab.codegen as tt
 from trimtab import blocks
+from trimtab.blocks.envelope import envelope_protection
+from trimtab.blocks.fast_model import FastModel
 from trimtab.train import design_lqi
 
 
@@ -58,6 +60,12 @@ def adaptive():
     return design.program(np.random.default_rng(0).normal(0, 0.3, design.weight_count))
 
 
+def envelope(trim):
+    states = [tt.input("position", low=-1.5, high=1.5), tt.input("speed", low=-6, high=6)]
+    model = FastModel(states=states, control=tt.input("force", low=-40, high=40), a=[[0, 1], [-22, -3]], b=[0, 0.6])
+    return envelope_protection(model, {"position": (-0.8, 1)}, sample_time=0.01, trim=trim, history=4)
+
+
 PID = blocks.Pid(sample_time=1, gain=0.05, integral_time=50, derivative_time=2)
 KINDS = {
     "tanh": partial(network, "Tanh"),
@@ -74,5 +82,7 @@ KINDS = {
     "quadratic model": lambda: gray_box(blocks.quadratic_model),
     "mpc": predictive,
     "mrac": adaptive,
+    "envelope": partial(envelope, "network"),
+    "iterated envelope": partial(envelope, "iterate"),
     **{f"random {seed}": partial(random_program, seed, jumps=True) for seed in range(6)},
 }

@@ -14,8 +14,11 @@ from avr import on_avr
 from support import ROOT, STRICT, analysed, lowered_to
 
 from trimtab.codegen.emit import emit
+from trimtab.pipeline.costs import measure_costs
 from trimtab.pipeline.equivalence import exercise, first_difference
 from trimtab.runtime import cross_compiler
+from trimtab.runtime.emulator import Image
+from trimtab.runtime.toolchain import ONLY_WHAT_IS_USED
 
 KINDS = run_path(str(Path(__file__).with_name("program_kinds.py")))["KINDS"]
 # Between them, these print every kernel.
@@ -74,6 +77,28 @@ def test_the_avr_agrees_bit_for_bit(written):
     lowered, folder = written
     with on_avr(lowered, folder) as board:
         assert first_difference(board, exercise(lowered, 0)) is None
+
+
+@pytest.mark.parametrize("written", [case for case in CASES if "cortex-m4f" in case], indirect=True, ids=" ".join)
+def test_the_reported_memory_is_what_gcc_gives(written):
+    """On the M4F, where no library routine or assembly function is hidden from GCC's own figures."""
+    lowered, folder = written
+    image = Image.link(lowered.target, emit(lowered, "net"), [f"net_{name}" for name in lowered.functions])
+    costs = measure_costs(lowered, "net", image, exercise(lowered, 0))
+    (folder / "state.c").write_text('#include "net.h"\nnet_state state;\n')
+    command = [*cross_compiler(lowered.target).command, "-O2", *ONLY_WHAT_IS_USED, "-fcallgraph-info=su"]
+    subprocess.run([*command, "-c", "net.c", "state.c"], cwd=folder, check=True)
+    sizes = subprocess.check_output(["arm-none-eabi-size", "-t", "net.o", "state.o"], cwd=folder, text=True)
+    text, data, bss = map(int, sizes.splitlines()[-1].split()[:3])
+    graph = (folder / "net.ci").read_text()
+    frames = dict(re.findall(r'title: "([^"]+)" label: "[^"]*?(\d+) bytes', graph))
+    calls = set(re.findall(r'sourcename: "([^"]+)" targetname: "([^"]+)"', graph))
+
+    def depth(name):
+        return int(frames.get(name, 0)) + max((depth(inner) for outer, inner in calls if outer == name), default=0)
+
+    assert (costs["ram"], costs["stack"]) == (bss, max(map(depth, frames)))
+    assert 0 <= costs["flash"] - (text + data) <= 0.01 * text  # the linker's padding
 
 
 def findings(folder):
