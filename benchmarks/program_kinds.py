@@ -8,8 +8,13 @@ from support import UNIT, mlp
 
 import trimtab.codegen as tt
 from trimtab import blocks
+from trimtab.blocks import ensembles
 from trimtab.blocks.envelope import envelope_protection
 from trimtab.blocks.fast_model import FastModel
+from trimtab.blocks.tracker import Tracker
+from trimtab.blocks.trim import Trim, with_trim
+from trimtab.codegen.calibrate import calibrate
+from trimtab.codegen.simplify import simplify
 from trimtab.train import design_lqi
 
 
@@ -66,6 +71,25 @@ def envelope(trim):
     return envelope_protection(model, {"position": (-0.8, 1)}, sample_time=0.01, trim=trim, history=4)
 
 
+def ensemble():
+    """Its experts give a tracker's gains."""
+    level, valve = tt.input("level", low=-5, high=5), tt.input("valve", low=-9, high=9)
+    tracker, rng = Tracker(level, valve, blocks.ReferenceModel(4, 0.9, 0.02), 20), np.random.default_rng(0)
+    shape = 1, tracker.gains
+    experts = [tt.program([level], {"gains": tt.tanh(level.reshape(1) @ rng.normal(size=shape))}) for _ in range(3)]
+    conductor = tt.program([level], {"scores": level * np.arange(3) - np.arange(3) ** 2})
+    return tracker.program(ensembles.ensemble(experts, conductor, hysteresis=0.2, fade=5))
+
+
+def trimmed():
+    """A fitted model's form, with the correction that it learns."""
+    u, measured = tt.input("u", low=0, high=1), tt.input("measured", low=0, high=2)
+    level = tt.state("level", low=0, high=2)
+    prime = tt.entry([u, measured], updates={level: 0.9 * measured + 0.1 * u})
+    model = simplify(tt.program([u], {"y": level + 0.1 * u}, {level: 0.9 * level + 0.1 * u}, prime=prime))
+    return with_trim(model, Trim([0.01], [0, 0], [2, 1], 10), blocks.Ekf(), calibrate(model, 10))
+
+
 PID = blocks.Pid(sample_time=1, gain=0.05, integral_time=50, derivative_time=2)
 KINDS = {
     "tanh": partial(network, "Tanh"),
@@ -84,5 +108,7 @@ KINDS = {
     "mrac": adaptive,
     "envelope": partial(envelope, "network"),
     "iterated envelope": partial(envelope, "iterate"),
+    "ensemble": ensemble,
     **{f"random {seed}": partial(random_program, seed, jumps=True) for seed in range(6)},
+    "trim": trimmed,
 }

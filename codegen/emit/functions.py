@@ -154,8 +154,11 @@ class FunctionPrinter:
                 return [f"*status |= {self.prefix}_{function.name}(state);", f"{self.unit.macro('BARRIER')}();", flip]
 
     def _select(self, select: Select) -> list[str]:
+        cases = [self._by_layer(case, select.label) for case in select.cases]
+        if select.counter and select.counter not in self.scope.used:  # there is only one row to choose
+            return cases[0]
         array, start = self.scope.array(select.index.buffer)
-        index, cases = f"{array}[{start}]", [self._by_layer(case, select.label) for case in select.cases]
+        index = f"{array}[{start}]"
         if select.counter:
             self.scope.used.discard(select.counter)
             return _braced("", [f"const int {select.counter} = (int){index};", *cases[0]])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import STRICT, UBSAN, UNIT, analysed, lowered_to, mlp, needs, on_host
 
+import trimtab.codegen as tt
 from trimtab.codegen import read_onnx
 from trimtab.codegen.emit import emit
 from trimtab.pipeline import compile_model
@@ -115,3 +116,9 @@ int main(void) { const float x[2] = {0.25f, -0.5f}; RUN(a, first) RUN(a, second)
         subprocess.run([*command, "-o", "main"], cwd=tmp_path, check=True)
         printed = subprocess.run([tmp_path / "main"], capture_output=True, text=True, check=True).stdout
         np.testing.assert_array_equal(np.array(printed.split(), np.float32), expected)
+
+
+def test_a_choice_among_one_row_leaves_no_unused_variable():
+    x = tt.input("x", 2, low=-1, high=1)
+    lowered = lowered_to(analysed(tt.program([x], {"y": tt.row((x * x).reshape(1, 2), x[0] > 0)})), "int16")
+    assert first_difference(on_host(lowered, *STRICT), exercise(lowered, 0)) is None
