@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
-from .columns import column_list
+from .options import Columns, Folder, Size, comma_list
 from .printing import print_costs, print_row
-
-Folder = Annotated[Path, Argument(metavar="DIR", help="A folder written by trimtab compile.")]
 
 
 def _cycle_budget(text: str) -> tuple[str, int]:
@@ -22,7 +20,7 @@ def verify(
     folder: Folder,
     seed: Annotated[int, Option(min=0, help="For the further inputs.")] = 1,
     data: Annotated[Path | None, Option(metavar="LOG", help="Recorded inputs to check on too.")] = None,
-    columns: Annotated[str, Option(metavar="A,B", help="The log's columns, in the order of the inputs.")] = "",
+    columns: Columns = "",
     cc: Annotated[str | None, Option(metavar="COMMAND", help="The compiler for this machine.")] = None,
     cflags: Annotated[str | None, Option(metavar="FLAGS", help="Its flags.  [default: -O2]")] = None,
     cross_cc: Annotated[str | None, Option(metavar="COMMAND", help="The compiler for the core.")] = None,
@@ -30,9 +28,9 @@ def verify(
     max_cycles: Annotated[
         list[str] | None, Option(metavar="[ENTRY=]N", help="A budget for step, or for another entry. Repeatable.")
     ] = None,
-    max_flash: Annotated[int | None, Option(metavar="BYTES", help="A budget.")] = None,
-    max_ram: Annotated[int | None, Option(metavar="BYTES", help="A budget, without the stack.")] = None,
-    max_stack: Annotated[int | None, Option(metavar="BYTES", help="A budget.")] = None,
+    max_flash: Size = None,
+    max_ram: Size = None,
+    max_stack: Size = None,
     junit: Annotated[Path | None, Option(metavar="FILE.xml", help="Write each check's result as JUnit XML.")] = None,
     port: Annotated[str | None, Option(help="The serial port of a board to check too.")] = None,
     baud: Annotated[int, Option(help="The port's speed.")] = 115_200,
@@ -45,7 +43,7 @@ def verify(
         folder,
         seed,
         data=data,
-        columns=column_list(columns),
+        columns=comma_list(columns),
         cc=cc,
         cflags=cflags,
         cross_cc=cross_cc,

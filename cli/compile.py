@@ -6,13 +6,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from .options import Columns, comma_list
 from .printing import print_report, progress_printer
 
 TARGETS = "generic, cortex-m0plus, cortex-m3, cortex-m4f, cortex-m7, cortex-m33 or rv32imac."
-
-
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def _state_pair(text: str) -> tuple[str, str]:
@@ -33,7 +30,7 @@ def _dimension(text: str) -> tuple[str, int]:
 
 def _noise(text: str) -> list[float] | None:
     try:
-        return [float(item) for item in _items(text)] or None
+        return [float(item) for item in comma_list(text)] or None
     except ValueError:
         raise typer.BadParameter(f"'{text}' is not a list of numbers.", param_hint="--noise") from None
 
@@ -43,7 +40,7 @@ def compile_command(
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The build folder to write.")],
     ranges: Annotated[Path | None, Option(metavar="FILE.json", help="The inputs' ranges.")] = None,
     data: Annotated[Path | None, Option(metavar="LOG", help="Recorded inputs to calibrate on.")] = None,
-    columns: Annotated[str, Option(metavar="A,B", help="The log's columns, in the order of the inputs.")] = "",
+    columns: Columns = "",
     name: Annotated[str | None, Option(help="The prefix of every C name; by default, the file's name.")] = None,
     target: Annotated[str, Option(help=TARGETS)] = "cortex-m4f",
     precision: Annotated[str, Option(help="auto, int16, int32 or float32.")] = "auto",
@@ -68,7 +65,7 @@ def compile_command(
     from ..blocks import learner_from
     from ..pipeline import compile_model
 
-    tuning = {"layers": _items(learn_layers) or None, "ram": learn_ram, "noise": _noise(noise), "drift": drift}
+    tuning = {"layers": comma_list(learn_layers) or None, "ram": learn_ram, "noise": _noise(noise), "drift": drift}
     tuning["rate"] = learn_rate
     tuning = {key: value for key, value in tuning.items() if value is not None}
     if tuning and not learn:
@@ -83,14 +80,14 @@ def compile_command(
         tolerance=tolerance,
         ranges=ranges,
         data=data,
-        columns=_items(columns),
-        outputs=_items(outputs),
-        state=dict(_state_pair(pair) for text in state or () for pair in _items(text)),
-        dims=dict(_dimension(pair) for text in dim or () for pair in _items(text)),
+        columns=comma_list(columns),
+        outputs=comma_list(outputs),
+        state=dict(_state_pair(pair) for text in state or () for pair in comma_list(text)),
+        dims=dict(_dimension(pair) for text in dim or () for pair in comma_list(text)),
         stream=stream,
         horizon=horizon,
         favour_size=favour_size,
-        package=[kind for text in package or () for kind in _items(text)],
+        package=[kind for text in package or () for kind in comma_list(text)],
         learn=learner_from({"method": learn, **tuning}) if learn else None,
     )
     print_report(build.report)

@@ -1,6 +1,5 @@
 """trimtab firmware"""
 
-import re
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -8,25 +7,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .checks import Folder
+from .options import Address, Folder, Size
 from .printing import print_row
-
-
-def _bytes(text: str) -> int:
-    if not (found := re.fullmatch(r"(0x[0-9a-f]+|\d+)(?:([km])i?b?)?", text.lower())):
-        raise typer.BadParameter(f"'{text}' is not a number like 65536, 64K or 0x10000.")
-    return int(found[1], 16 if "x" in found[1] else 10) * {None: 1, "k": 1024, "m": 1024**2}[found[2]]
-
-
-def _words(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise typer.BadParameter(f"{error}.", param_hint="--flags") from None
-
-
-Address = Annotated[int | None, Option(parser=_bytes, metavar="ADDRESS", help="Such as 0x20000000.")]
-Size = Annotated[int | None, Option(parser=_bytes, metavar="BYTES", help="Such as 64K.")]
 
 
 def firmware(
@@ -67,7 +49,7 @@ def firmware(
         stack_size=stack_size,
         semihosting=True if run and semihosting is None else semihosting,
         zig=zig,
-        flags=_words(flags),
+        flags=flags,
     )
     memory = image.memory
     print(f"Wrote {image.elf}, .bin and .map ({image.compiler})")

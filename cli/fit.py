@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .columns import Sheet, Time, column_list, refuse_to_replace
+from .options import Sheet, Time, comma_list, refuse_to_replace
 from .printing import progress_printer
 
 
@@ -29,15 +29,15 @@ def fit(
     refuse_to_replace(output, [*logs, *([equations] if equations else [])])
     tables = [read_log(path, sheet=sheet) for path in logs]
     for table in tables:  # before the wait for PyTorch
-        table.select([*column_list(inputs), *column_list(outputs)])
+        table.select([*comma_list(inputs), *comma_list(outputs)])
 
     from ..train import fit_report, fitting, graybox
 
     show = progress_printer()
     result = fitting.fit(
         tables,
-        column_list(inputs),
-        column_list(outputs),
+        comma_list(inputs),
+        comma_list(outputs),
         model=model,
         equations=graybox.load_equations(equations) if equations else None,
         seed=seed,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .columns import Sheet, Time, column_list, refuse_to_replace
+from .options import Sheet, Time, comma_list, refuse_to_replace
 
 
 def simulate(
@@ -25,7 +25,7 @@ def simulate(
 
     refuse_to_replace(output, [model, log])
     table = read_log(log, sheet=sheet)
-    run = pipeline.simulate(model, table, warmup, inputs=column_list(inputs), outputs=column_list(outputs), time=time)
+    run = pipeline.simulate(model, table, warmup, inputs=comma_list(inputs), outputs=comma_list(outputs), time=time)
     run.save(output)
     for note in run.notes:
         print(f"warning: {note}", file=sys.stderr)

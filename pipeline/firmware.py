@@ -17,6 +17,7 @@ from ..runtime import qemu
 from ..runtime.files import write_together
 from ..runtime.linking import Linked, link_firmware
 from ..runtime.toolchain import Compiler, cross_compiler
+from ..runtime.user_compilers import words
 from . import ownership
 from .board_sources import board_values
 from .build import Build
@@ -65,7 +66,7 @@ def build_firmware(
     semihosting: bool | None = None,
     compiler: Compiler | None = None,
     zig: bool = False,
-    flags: Sequence[str] = (),
+    flags: str | Sequence[str] = (),
 ) -> Firmware:
     """Write NAME.elf, .bin and .map, and their sources, from the C as it stands. docs/firmware.md has the keywords."""
     build = Build.load(folder)
@@ -93,7 +94,9 @@ def build_firmware(
     files |= {f"{name}_board.h": render("board.h.j2", **values), f"{name}.ld": render("board.ld.j2", **values)}
 
     compiler = compiler or cross_compiler(target, gnu=not zig)
-    linked = _link(compiler, {**build.sources, **files}, f"{name}.ld", sources, flags)
+    linked = _link(
+        compiler, {**build.sources, **files}, f"{name}.ld", sources, words(flags) if isinstance(flags, str) else flags
+    )
     output = Path(folder, "server" if serve else "firmware") if output is None else Path(output)
     images = {f"{name}.elf": linked.elf, f"{name}.bin": linked.binary, f"{name}.map": linked.map.encode()}
     _write(output, images | {file: text.encode() for file, text in files.items()}, sources)

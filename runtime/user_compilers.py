@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
+import subprocess
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from ..codegen import InputError
@@ -25,22 +27,33 @@ def user_cross_compiler(target: str, command: str | None, flags: str | None) -> 
     if command is None:
         return _flagged(cross_compiler(target), flags)
     gnu = gnu_cross_compiler(target)
-    return _flagged(replace(gnu, command=(*_command(command), *gnu.command[1:])), flags)
+    theirs = replace(gnu, command=(*_command(command), *gnu.command[1:]))
+    # Clang often comes without the routines that a core lacks instructions for, and can use GCC's.
+    found = (path for compiler in (theirs, gnu) if (path := _support_library(compiler)))
+    return _flagged(replace(theirs, libraries=tuple(islice(found, 1))), flags)
+
+
+def _support_library(compiler: Compiler) -> str | None:
+    if not shutil.which(compiler.command[0]):
+        return None
+    asked = subprocess.run([*compiler.command, "-print-libgcc-file-name"], capture_output=True, text=True, check=False)
+    path = Path(asked.stdout.strip())
+    return str(path) if path.is_absolute() and path.is_file() else None
 
 
 def _flagged(compiler: Compiler, flags: str | None) -> Compiler:
-    return compiler if flags is None else compiler.with_flags(*_words(flags))
+    return compiler if flags is None else compiler.with_flags(*words(flags))
 
 
 def _command(text: str) -> tuple[str, ...]:
     """With an absolute path, since the compiler runs in a folder of its own."""
-    program, *options = _words(text) or [""]
+    program, *options = words(text) or [""]
     if not (found := shutil.which(program)):
         raise InputError(f"the compiler '{program}' cannot be found. Put it on PATH, or give its path.")
     return str(Path(found).absolute()), *options
 
 
-def _words(text: str) -> list[str]:
+def words(text: str) -> list[str]:
     try:
         return shlex.split(text.replace(os.sep, "/"))  # a backslash would be read as an escape
     except ValueError as error:

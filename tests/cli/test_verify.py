@@ -93,12 +93,13 @@ def test_each_budget_holds_to_the_unit(trimtab, tmp_path):
         assert_verified("out", budget=Budget(cycles=used["cycles"]), cross_cflags="-O0")
 
 
-@needs("clang", "arm-none-eabi-gcc")
+@needs("clang", "ld.lld", "arm-none-eabi-gcc")
 def test_the_users_compilers_and_flags_are_the_ones_checked(trimtab):
     trimtab(*COMPILE)
     edit("#include <float.h>", "#ifdef BROKEN\n#error as asked\n#endif\n#include <float.h>")
     code, printed = trimtab("verify", "out", "--cc=clang", "--cross-cc=arm-none-eabi-gcc", "--cross-cflags=-Os -flto")
     assert code == 0 and "(clang" in printed and "-Os -flto" in printed
+    assert trimtab("verify", "out", "--cross-cc=clang --target=arm-none-eabi", "--max-ram=1K")[0] == 0
     for option, place in ("--cflags", "on the host"), ("--cross-cflags", "on an emulated"):
         code, printed = trimtab("verify", "out", f"{option}=-O1 -DBROKEN")
         assert code == 1 and printed.startswith(f"error: {place}") and printed.count("does not build") == 1
