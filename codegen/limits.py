@@ -81,10 +81,11 @@ def reading_weights(program: Program) -> set[Node]:
     sources = {n: n.operands[:1] if n.operation is op.LEARNED_DENSE else n.operands for n in nodes}
     for loop in (node for node in nodes if node.operation is op.LOOP):
         sources |= {carried: tuple(feeds) for carried, *feeds in zip(*loop.data.split(loop.operands)[:3], strict=True)}
-    count = -1
-    while count < (count := len(found)):
+    while True:  # a carried value is listed before the update that feeds it
+        count = len(found)
         found.update(node for node in nodes if any(s in found or s in weights for s in sources[node]))
-    return found
+        if len(found) == count:
+            return found
 
 
 def _proved_carried(nodes: list[Node], proved: Set[Node], limits: Mapping[Node, Interval]) -> dict[Node, Interval]:
