@@ -14,8 +14,7 @@ from .. import codegen as tt
 from ..blocks import Mpc, with_mpc
 from ..pipeline import compile_model, replay
 from ..runtime import F16Longitudinal, Recording, Runner, Trace, closed_loop, f16
-from ..train.export import to_onnx
-from ..train.regression import Regressor
+from ..train import Regressor, read_module
 from . import flight
 from .flight import REFERENCE, SAMPLE_TIME, Array
 
@@ -75,8 +74,8 @@ def identified(rng: np.random.Generator, steps: int = 5000) -> Regressor:
 
 def aircraft_model(network: Regressor) -> tt.Program:
     """The network behind the actuator, whose state is not measured."""
-    exported = to_onnx(network, network.centre[None], input_names=["flight"], output_names=["change"])
-    airframe = tt.read_onnx(exported, ranges={"flight": {"low": [*LOW, -30, -30], "high": [*HIGH, 30, 30]}})
+    ranges = {"flight": {"low": [*LOW, -30, -30], "high": [*HIGH, 30, 30]}}
+    airframe = read_module(network, network.centre[None], ranges, input_names=["flight"], output_names=["change"])
     motion = tt.input("motion", 2, low=LOW, high=HIGH, units=["deg", "deg/s"], labels=["alpha", "q"])
     demand = tt.input("elevator", 1, low=-TRAVEL, high=TRAVEL, units="deg")
     reach = np.array([30, 100, 30])

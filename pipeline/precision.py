@@ -70,10 +70,10 @@ class PrecisionSearch:
         return choice
 
     def _automatic(self) -> Choice:
-        limits = self.analysis.calibration.limits
-        exact = {node for node in self.analysis.whole if node in limits and limits[node].magnitude.max() < 2**15}
         if self.analysis.program.wide:
             return self._try(self.everything)
+        limits = self.analysis.calibration.limits
+        exact = {node for node in self.analysis.whole if node in limits and limits[node].magnitude.max() < 2**15}
         needed = frozenset(self.analysis.layers.before_jumps(self.analysis.program, exact))
         if any(state.data.role == "estimate" for state in self.analysis.program.states):
             needed |= {INPUTS, OUTPUTS}  # a filter resolves far less than its sensors' noise
