@@ -24,8 +24,7 @@ from ..runtime import (
     f16,
     has_jsbsim,
 )
-from ..train import Actuator, train_mrac
-from ..train.export import to_onnx
+from ..train import Actuator, read_module, train_mrac
 from .flight import (
     REFERENCE,
     SAMPLE_TIME,
@@ -71,8 +70,8 @@ def neural_model(rng: np.random.Generator) -> tt.Program:
     for flight in flights:
         flight.measured[:-1, 2] += np.diff(flight.measured[:, 2]) / 2
     network = identify([flight._replace(commands=flight.commands[:, :0]) for flight in flights], rng, units=16)
-    model = to_onnx(network, network.centre[None], input_names=["flight"], output_names=["change"])
-    return tt.read_onnx(model, ranges={"flight": {"low": [-15, -80, -30, 0], "high": [35, 80, 30, 60_000]}})
+    ranges = {"flight": {"low": [-15, -80, -30, 0], "high": [35, 80, 30, 60_000]}}
+    return read_module(network, network.centre[None], ranges, input_names=["flight"], output_names=["change"])
 
 
 def train(rng: np.random.Generator, **options: Any) -> tt.Program:

@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from .. import codegen as tt
 from ..blocks import Lqi, ReferenceModel, ScheduledLqi
 from ..runtime import F16, F16Longitudinal, Trace, closed_loop, f16
-from ..train import design_lqi, fit_regressor, multisine, random_steps
-from ..train.regression import Regressor
+from ..train import Regressor, design_lqi, fit_regressor, multisine, random_steps
 
 Array = NDArray[np.float64]
 
