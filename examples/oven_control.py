@@ -39,13 +39,13 @@ SPSA = Spsa(scale=4, lookahead=120, trial=12, headroom=1.9)
 # The guesses follow from the rated power and the plate's mass. The drift is high so that a dead source is soon noticed.
 GRAY_BOX = GrayBox(gain=0.25, decay=0.018, rest=22, noise=0.2, drift=0.02)
 LINEAR = linear_model(TEMPERATURES, POWERS, GRAY_BOX)
-QUADRATIC = quadratic_model(TEMPERATURES, POWERS, GRAY_BOX, coupling=0.02)
+QUADRATIC = quadratic_model(TEMPERATURES, POWERS, GRAY_BOX, coupling=0.01)
 MPC = Mpc(
     command="powers",
     feedback={"temperatures": "next temperatures"},
     horizon=10,
-    change_penalty=20,
-    uneven_penalty=0.5,
+    change_penalty=10,
+    uneven_penalty=0.2,
     preview=True,
     applied=True,
 )
