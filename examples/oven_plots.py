@@ -62,7 +62,7 @@ def faults(runs: Mapping[str, Bake]) -> Figure:
 
 def errors_and_costs(errors: Mapping[str, Array], costs: Mapping[str, Mapping[str, Any]]) -> Figure:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
-    learning, cycles, ram = figure.subplots(1, 3, width_ratios=[2, 1, 1])
+    learning, ram, cycles = figure.subplots(1, 3, width_ratios=[2, 1, 1])
     for name, rows in errors.items():
         learning.semilogy(EVERY * np.arange(1, rows.shape[1] + 1), np.median(rows, axis=0), label=name)
     learning.set(xlabel="samples learned", ylabel=f"median RMS error {AHEAD} steps ahead, K")
@@ -72,5 +72,5 @@ def errors_and_costs(errors: Mapping[str, Array], costs: Mapping[str, Mapping[st
         axis.bar_label(bars, fmt="{:,.1f}", padding=2)
         axis.set(xlabel=label, xticks=[], xmargin=0.55, visible=any(cost[key] for cost in costs.values()))
         axis.invert_yaxis()
-    ram.set(yticks=[])
+    cycles.set(yticks=[])
     return figure
