@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from workloads import UNIT, dense_network
 
-from trimtab import codegen as cg
+import trimtab.codegen as tt
 from trimtab.blocks import Ekf, Unknown, with_estimator
 from trimtab.codegen.targets import TARGETS
 from trimtab.pipeline import compile_model
@@ -70,9 +70,9 @@ def learning_cost(sizes, target):
 
 def filter_cost(states, sensors, target):
     """Dense matrices. The worst case also covers a drift so large that every row is rescaled in every step."""
-    rng, x = np.random.default_rng(0), cg.input("x", states, low=-4, high=4)
+    rng, x = np.random.default_rng(0), tt.input("x", states, low=-4, high=4)
     transition, sensing = 0.95 * np.linalg.qr(rng.normal(size=(states, states)))[0], rng.normal(size=(sensors, states))
-    model = cg.program([x], {"next": transition @ x, "y": sensing @ x})
+    model = tt.program([x], {"next": transition @ x, "y": sensing @ x})
     calls = [[("predict", [0]), ("update", z)] for z in rng.normal(0, 0.1, (24, sensors))]
     costs = []
     for drift in 0.03, 4:

@@ -11,7 +11,7 @@ from learning import NOISE, learner, network, print_table, smooth_plant
 from scipy.signal import dlsim
 from scipy.stats import chi2
 
-from trimtab import codegen as cg
+import trimtab.codegen as tt
 from trimtab.blocks import Ekf, Unknown, estimate_covariance, with_estimator
 from trimtab.blocks.learner import RECENT_SAMPLES, WILD
 from trimtab.pipeline import compile_model
@@ -130,8 +130,8 @@ def in_c(build, controls, measured, checked):
 
 
 def filter_rows(steps, seed):
-    x, u = cg.input("x", 4, low=-SCALES, high=SCALES), cg.input("u", 1, low=-1, high=1)
-    model = cg.program([x, u], {"next": TRANSITION @ x + DRIVE * u, "y": SENSING @ x})
+    x, u = tt.input("x", 4, low=-SCALES, high=SCALES), tt.input("u", 1, low=-1, high=1)
+    model = tt.program([x, u], {"next": TRANSITION @ x + DRIVE * u, "y": SENSING @ x})
     unknowns = {"x": Unknown(next="next", drift=DRIFT)}
     program = with_estimator(model, unknowns, {"y": SENSOR_NOISE}, gate=GATE, patience=PATIENCE)
     controls, truth, measured = flight(steps, np.random.default_rng(seed))

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from .. import codegen as tt
 from ..codegen import InputError, Program, Value
-from .channels import figures, range_of
+from .arguments import figures, range_of
 
 MOST_SAMPLES = 30_000
 
@@ -19,7 +19,7 @@ def dither(
     The signs are drawn every `hold` samples, and the size falls evenly to nothing over `fade` samples.
     Balanced steps have their mean taken off, and so leave the commands' sum alone.
     """
-    limits, sizes = range_of(commands, "commands"), figures(size, commands.shape, "the size", positive=True)
+    limits, sizes = range_of(commands, "commands"), figures(size, commands.shape, "the size", "positive")
     if not (1 <= hold <= MOST_SAMPLES and (fade is None or 1 <= fade <= MOST_SAMPLES)):
         raise InputError(f"a dither's hold and fade must be from 1 to {MOST_SAMPLES:,} samples.")
     with tt.named("dither"):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import codegen as cg
+from .. import codegen as tt
 from ..codegen import Value
 from ..codegen.builder import map_rows
 from ..codegen.graph import Array, Interval
@@ -24,7 +24,7 @@ class TrimProblems:
 
     def __init__(self, network: ModelNetwork, command: Value, places: Array, limits: Array) -> None:
         self.model = model = network.model
-        self.command, self._network, self._pins = command, network, cg.concatenate([command.reshape(1), limits])
+        self.command, self._network, self._pins = command, network, tt.concatenate([command.reshape(1), limits])
         free = np.array([np.delete(np.arange(model.rows + 1), place) for place in (model.rows, *places)])
         self._order = np.argsort(np.column_stack([free, [model.rows, *places]]))
         self.box = Interval(*(side[free] for side in model.box))
@@ -38,10 +38,10 @@ class TrimProblems:
 
     def improved(self, solutions: Value, miss: Value) -> Value:
         """One damped Newton step on each problem, with the linear model's Jacobian. It stays inside the ranges."""
-        unsorted = cg.concatenate([solutions, self._pins[:, None]], 1)
+        unsorted = tt.concatenate([solutions, self._pins[:, None]], 1)
         points = unsorted.rearranged(lambda places: np.take_along_axis(places, self._order, 1))
         residual = map_rows(self._network, points[:, self.model.causes]) + miss - points[:, :-1] * self._is_output
-        return cg.clip(solutions - cg.sum(residual[:, None, :] * (DAMPING * self._inverses), 2), *self.box)
+        return tt.clip(solutions - tt.sum(residual[:, None, :] * (DAMPING * self._inverses), 2), *self.box)
 
 
 class NetworkTrim:
@@ -52,16 +52,16 @@ class NetworkTrim:
         local = bumps(command, model.box, model.rows, COMMAND_UNITS)
         # The solutions at the limits do not depend on the command, so they have a layer of their own.
         self._features = [
-            cg.concatenate([command, local, *scheduled(command, model.slow)]),
-            cg.concatenate(model.slow or [[0.0]]),
+            tt.concatenate([command, local, *scheduled(command, model.slow)]),
+            tt.concatenate(model.slow or [[0.0]]),
         ]
         at_command = np.pad(model.gain[:-1, None], [(0, 0), (0, self._features[0].size)])
         at_limits = np.pad(problems.linear[1:].reshape(-1, 1), [(0, 0), (self._features[1].size, 0)])
         bound = 2 * model.box.magnitude.max()
         self._layers = [Layer("trim weights", at_command, bound), Layer("limit weights", at_limits, bound)]
         given = [layer(features) for layer, features in zip(self._layers, self._features, strict=True)]
-        self._problems, self._given = problems, cg.concatenate(given).reshape(-1, model.rows)
-        self.solutions = cg.clip(self._given, *problems.box)
+        self._problems, self._given = problems, tt.concatenate(given).reshape(-1, model.rows)
+        self.solutions = tt.clip(self._given, *problems.box)
         self.updates: dict[Value, Value] = {}
 
     def lesson(self, miss: Value) -> dict[Value, Value]:
@@ -77,11 +77,11 @@ class IteratedTrim:
 
     def __init__(self, problems: TrimProblems, miss: Value) -> None:
         model, (low, high) = problems.model, problems.box
-        last = cg.state("(trims)", problems.linear.shape, initial=problems.linear, low=low, high=high)
-        last_command = cg.state("(last command)", low=model.box.low[-1], high=model.box.high[-1])
-        moved = cg.clip(last[:1] + model.gain[:-1] * (problems.command - last_command), low[0], high[0])
-        start = cg.concatenate([moved, last[1:]])
-        (self.solutions,), _ = cg.loop(ITERATIONS, lambda _, now: ([problems.improved(now[0], miss)], []), [start])
+        last = tt.state("(trims)", problems.linear.shape, initial=problems.linear, low=low, high=high)
+        last_command = tt.state("(last command)", low=model.box.low[-1], high=model.box.high[-1])
+        moved = tt.clip(last[:1] + model.gain[:-1] * (problems.command - last_command), low[0], high[0])
+        start = tt.concatenate([moved, last[1:]])
+        (self.solutions,), _ = tt.loop(ITERATIONS, lambda _, now: ([problems.improved(now[0], miss)], []), [start])
         self.updates = {last: self.solutions, last_command: problems.command}
 
     def lesson(self, miss: Value) -> dict[Value, Value]:

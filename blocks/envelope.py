@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.linalg import expm
 
-from .. import codegen as cg
+from .. import codegen as tt
 from ..codegen import InputError, Program, Value
-from ..codegen import operations as op
 from ..codegen.graph import Array
 from .dynamic_trim import IteratedTrim, NetworkTrim, TrimProblems
 from .fast_model import FastModel, ModelNetwork, ScaledModel
+from .learner import on_master_weights
 from .observer import REPLAYED, Observer
 
 Limits = Mapping[str, tuple[float | None, float | None]]
@@ -66,42 +66,40 @@ def envelope_protection(
     bandwidth = BANDWIDTH * scaled.pace if bandwidth is None else bandwidth
     _check_settings(sample_time, trim, history, horizon, bandwidth, rate)
     control, rest, unit = model.control.node.data, scaled.rest[-1], scaled.unit[-1]
-    asked = cg.input("command", low=control.range.low, high=control.range.high, units=control.units)
+    asked = tt.input("command", low=control.range.low, high=control.range.high, units=control.units)
     command = (asked - rest) / unit
 
-    with cg.named("observer"):
+    with tt.named("observer"):
         network = ModelNetwork(scaled, units or {})
         observer = Observer(network, sample_time, bandwidth, history)
-    with cg.named("trim"):
+    with tt.named("trim"):
         solver = SOLVERS[trim](TrimProblems(network, command, edges.places, edges.values), observer.miss)
         # Each limit bounds the control on one side: `toward` times the control may be at most `most`.
         toward = edges.sides * np.sign(scaled.gain[edges.places])
         most = toward * solver.solutions[1:, -1]
         limit_margins = edges.sides * (edges.values - solver.solutions[0][edges.places]) * scaled.unit[edges.places]
         control_margins = (most - toward * command) * unit
-    with cg.named("guard"):
+    with tt.named("guard"):
         if guard:
             most = _guarded(network, observer.miss, edges, toward, most, horizon)
-        bounds = cg.clip(toward * most * unit + rest, *control.range)
-        lowest = cg.max(cg.concatenate([bounds[toward < 0], control.range.low]))
-        highest = cg.min(cg.concatenate([bounds[toward > 0], control.range.high]))
+        bounds = tt.clip(toward * most * unit + rest, *control.range)
+        lowest = tt.max(tt.concatenate([bounds[toward < 0], control.range.low]))
+        highest = tt.min(tt.concatenate([bounds[toward > 0], control.range.high]))
         between = (lowest + highest) / 2  # for when two limits cannot both be kept
-        lowest, highest = cg.minimum(lowest, between), cg.maximum(highest, between)
+        lowest, highest = tt.minimum(lowest, between), tt.maximum(highest, between)
 
-    outputs = {"protected": cg.clip(asked, lowest, highest), "lowest": lowest, "highest": highest}
+    outputs = {"protected": tt.clip(asked, lowest, highest), "lowest": lowest, "highest": highest}
     physical = dict.fromkeys(outputs, control.units)
     for place in dict.fromkeys(edges.places.tolist()):
         signal = scaled.signals[place].node.data
         for kind, margins, measure in ("limit", limit_margins, signal), ("control", control_margins, control):
             name = f"{signal.name} {kind} margin"
-            outputs[name], physical[name] = cg.min(margins[edges.places == place]), measure.units
+            outputs[name], physical[name] = tt.min(margins[edges.places == place]), measure.units
 
     inputs = [*scaled.signals, asked]
-    with cg.named("update"):
-        adapt = cg.entry(inputs, updates=observer.lesson(rate) | solver.lesson(observer.last_miss))
-    # Learning works from the master weights, not from the rounded copies that `step` reads.
-    adapt = adapt.rewritten(lambda _, node: op.spelled_out(node) if node.operation is op.LEARNED_DENSE else node)
-    program = cg.program(inputs, outputs, observer.updates | solver.updates, physical, adapt=adapt)
+    with tt.named("update"):
+        adapt = tt.entry(inputs, updates=observer.lesson(rate) | solver.lesson(observer.last_miss))
+    program = tt.program(inputs, outputs, observer.updates | solver.updates, physical, adapt=on_master_weights(adapt))
     return replace(program, sample_time=sample_time, tolerance=TOLERANCE)
 
 
@@ -116,22 +114,22 @@ def _guarded(network: ModelNetwork, miss: Value, edges: Edges, toward: Array, st
     _check_instants(model, edges, horizon)
     stride = _stride(model, horizon / INSTANTS)
 
-    def run(turn: cg.Turn, _: list[Value]) -> tuple[list[Value], list[Value]]:
+    def run(turn: tt.Turn, _: list[Value]) -> tuple[list[Value], list[Value]]:
         held = turn.rows((control + np.array([0, PROBE]))[:, None])
 
-        def advance(_: cg.Turn, states: list[Value]) -> tuple[list[Value], list[Value]]:
-            rows = network(cg.concatenate([states[0], held]))
-            following = cg.clip(states[0] + stride @ (rows[:n] + miss[:n]), *model.box.at(slice(n)).widened(1.5))
-            return [following], [cg.concatenate([states[0], rows[n:]])[np.unique(edges.places)]]
+        def advance(_: tt.Turn, states: list[Value]) -> tuple[list[Value], list[Value]]:
+            rows = network(tt.concatenate([states[0], held]))
+            following = tt.clip(states[0] + stride @ (rows[:n] + miss[:n]), *model.box.at(slice(n)).widened(1.5))
+            return [following], [tt.concatenate([states[0], rows[n:]])[np.unique(edges.places)]]
 
-        return [], cg.loop(INSTANTS + 1, advance, [model.point[:n]])[1]
+        return [], tt.loop(INSTANTS + 1, advance, [model.point[:n]])[1]
 
-    paths = cg.loop(2, run)[1][0][..., np.unique(edges.places, return_inverse=True)[1]]
-    effect = cg.maximum((paths[1, 1:] - paths[0, 1:]) / (PROBE * gain), LEAST_EFFECT)
+    paths = tt.loop(2, run)[1][0][..., np.unique(edges.places, return_inverse=True)[1]]
+    effect = tt.maximum((paths[1, 1:] - paths[0, 1:]) / (PROBE * gain), LEAST_EFFECT)
     usable = 1 - np.exp(-EASING * np.arange(1, INSTANTS + 1) / INSTANTS)
     distance, to_control = edges.values - now, edges.sides / np.abs(gain)
     spare = (usable[:, None] * distance - (paths[0, 1:] - paths[0, 0])) * to_control / effect
-    return cg.minimum(toward * control + cg.min(spare, 0), steady + BOOST * cg.maximum(distance * to_control, 0.0))
+    return tt.minimum(toward * control + tt.min(spare, 0), steady + BOOST * tt.maximum(distance * to_control, 0.0))
 
 
 def _stride(model: ScaledModel, duration: float) -> Array:

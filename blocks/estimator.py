@@ -15,6 +15,7 @@ from ..codegen.calling import substituted
 from ..codegen.graph import Array, Interval, Node, schedule
 from ..codegen.kalman import Measurement, Transition, fixed, floating, kalman_predict, kalman_update
 from ..codegen.programs import Entry, Signal, variable
+from .arguments import figures, looked_up
 from .slopes import slopes
 
 MOST_UNKNOWNS = 64
@@ -71,20 +72,20 @@ def with_estimator(
     estimated = dict(zip(originals, estimates, strict=True))
     drifts, deviations, following = [], [], []
     for (name, unknown), (node, estimate) in zip(unknowns.items(), estimated.items(), strict=True):
-        drifts.append(checked_figures(unknown.drift, estimate.size, f"the drift of '{name}'", zero=True))
+        drifts.append(figures(unknown.drift, estimate.size, f"the drift of '{name}'", "zero or positive"))
         deviation = estimate.data.range.radius / 2 if unknown.deviation is None else unknown.deviation
-        deviations.append(checked_figures(deviation, estimate.size, f"the deviation of '{name}'"))
+        deviations.append(figures(deviation, estimate.size, f"the deviation of '{name}'", "positive"))
         later = looked_up(unknown.next, outputs, "output") if unknown.next else model.step.updates.get(node, node)
         if later.size != node.size:
             raise InputError(f"'{name}' has {node.size} elements, but '{unknown.next}' has {later.size}.")
         following += substituted([later], estimated)
-    drift, deviation = (np.minimum(np.concatenate(figures) / radius, 1) for figures in (drifts, deviations))
+    drift, deviation = (np.minimum(np.concatenate(given) / radius, 1) for given in (drifts, deviations))
 
     labelled = {name: node.data for name, node in variables.items()} | {s.name: s for s in model.step.outputs}
     sensed = [looked_up(name, {**variables, **outputs}, "output or unknown") for name in sensors]
     samples = [_sample(labelled[name], calibration.range_of(n)) for name, n in zip(sensors, sensed, strict=True)]
     noises = [
-        checked_figures(sensors[name], n.size, f"the noise of '{name}'")
+        figures(sensors[name], n.size, f"the noise of '{name}'", "positive")
         for name, n in zip(sensors, sensed, strict=True)
     ]
     noise = np.maximum(np.concatenate(noises), FINEST_NOISE * np.hstack([s.data.range.radius for s in samples]))
@@ -120,19 +121,6 @@ def estimate_covariance(program: Program, state: Mapping[str, Array]) -> Array:
     factors = next(values for name, values in state.items() if name.startswith("covariance"))
     unpack = floating.covariance if factors.dtype.kind == "f" else fixed.covariance
     return np.asarray(unpack(factors, len(radius)) * np.outer(radius, radius))
-
-
-def looked_up(name: str, offered: Mapping[str, Node], kind: str) -> Node:
-    if name not in offered:
-        raise InputError(f"the model has no {kind} '{name}'. Choose among {', '.join(map(repr, offered))}.")
-    return offered[name]
-
-
-def checked_figures(given: ArrayLike, size: int, what: str, zero: bool = False) -> Array:
-    figures = np.ravel(np.asarray(given, np.float64))
-    if len(figures) not in (1, size) or not np.all(np.isfinite(figures) & (figures >= 0 if zero else figures > 0)):
-        raise InputError(f"{what} must be {'zero or ' * zero}positive: one figure, or one for each of {size}.")
-    return np.broadcast_to(figures, size)
 
 
 def _estimate(signal: Signal, reach: Interval, unknown: Unknown) -> Node:

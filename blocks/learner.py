@@ -94,8 +94,12 @@ def learning_entry(network: Learnable, calibration: Calibration, learner: Learne
         updates = learner.updates(Lesson(network, calibration, predicted, target, noise, trust, trusted))
         updates[mean.node] = following.node
         learn = Entry(network.step.inputs, {}, updates, target.node, (abs(error) > limit).node)
-    # Learning works from the master weights, not from the rounded copy that `step` reads.
-    return learn.rewritten(lambda _, node: op.spelled_out(node) if node.operation is op.LEARNED_DENSE else node)
+    return on_master_weights(learn)
+
+
+def on_master_weights(entry: Entry) -> Entry:
+    """Learning works from the master weights, not from the rounded copy that `step` reads."""
+    return entry.rewritten(lambda _, node: op.spelled_out(node) if node.operation is op.LEARNED_DENSE else node)
 
 
 def checked_noise(given: Sequence[float] | float | None, widths: Array) -> Array:

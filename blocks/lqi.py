@@ -12,7 +12,7 @@ from .. import codegen as tt
 from ..codegen import InputError, Program, Value
 from ..codegen.builder import lift
 from ..codegen.graph import Array, Interval
-from .channels import range_of
+from .arguments import range_of
 from .reference_model import ReferenceModel
 
 

@@ -14,7 +14,7 @@ from ..codegen.calibrate import Calibration
 from ..codegen.graph import Array, Interval
 from ..codegen.programs import Entry, Signal, variable
 from ..codegen.reference import Reference
-from .channels import range_of
+from .arguments import range_of
 from .ekf import Ekf, check_drift
 from .learnable import Learnable
 from .learner import learner_state, learning_entry

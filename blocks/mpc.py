@@ -14,8 +14,8 @@ from ..codegen.builder import lift
 from ..codegen.graph import Array, Interval
 from ..codegen.programs import Entry, Signal, variable
 from ..codegen.simplify import simplify
+from .arguments import figures
 from .bounded_step import LARGEST_SLOPE, repeated
-from .estimator import checked_figures
 from .mpc_plan import Mpc, Planner
 from .prediction import Point, Predictor
 
@@ -47,7 +47,7 @@ class _Estimate(NamedTuple):
 
 class _Controller:
     def __init__(self, model: Program, mpc: Mpc) -> None:
-        weights = checked_figures(mpc.weights, sum(s.size for s in model.step.outputs), "`weights`", zero=True)
+        weights = figures(mpc.weights, sum(s.size for s in model.step.outputs), "`weights`", "zero or positive")
         if not weights.any():
             raise InputError("no output has a weight, so there is nothing to control. Give one a positive weight.")
         self.mpc, self.model = mpc, Predictor(model, mpc.command, mpc.feedback, np.flatnonzero(weights))

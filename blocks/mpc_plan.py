@@ -12,8 +12,8 @@ from .. import codegen as tt
 from ..codegen import InputError, Value
 from ..codegen.graph import Array, Interval
 from ..codegen.programs import Signal
+from .arguments import figures
 from .bounded_step import Limits, bounded_step
-from .estimator import checked_figures
 
 MOST_UNKNOWNS = 64
 
@@ -62,7 +62,7 @@ class Mpc:
                 raise InputError(f"`{name}` is {count!r}. Use a whole number from {least} to {most:,}.")
         if not (0 <= self.offset_gain <= 1 and 0 < self.measurement_gain <= 1):
             raise InputError("`offset_gain` must be from 0 to 1, and `measurement_gain` above 0 and at most 1.")
-        checked_figures(self.uneven_penalty, 1, "`uneven_penalty`", zero=True)
+        figures(self.uneven_penalty, 1, "`uneven_penalty`", "zero or positive")
         if self.on_off and self.rate is not None:
             raise InputError("a command that is switched on and off cannot keep to a rate. Drop `rate` or `on_off`.")
 
@@ -91,12 +91,12 @@ class Planner:
         first = Signal.checked(command.name, count, "state", *self.limits, initial=first).initial
         middle, radius = self.limits.middle, self.limits.radius
         self.start = np.clip((first - middle) / radius, -1, 1)
-        rate = 2 * radius if mpc.rate is None else checked_figures(mpc.rate, count, "`rate`")
+        rate = 2 * radius if mpc.rate is None else figures(mpc.rate, count, "`rate`", "positive")
         self._rates = np.minimum(np.append(1, np.diff(mpc.knots))[:, None] * rate / radius, 2)  # into each knot
 
         shares = mpc.shares(np.arange(mpc.horizon))
         changes = np.diff(shares, axis=0, prepend=0)
-        change = checked_figures(mpc.change_penalty, count, "`change_penalty`") * radius**2
+        change = figures(mpc.change_penalty, count, "`change_penalty`", "positive") * radius**2
         uneven = mpc.uneven_penalty * radius[:, None] * (np.eye(count) - 1 / count)
         penalty = np.kron(changes.T @ changes, np.diag(change)) + np.kron(shares.T @ shares, uneven * radius)
         self.unit = float(penalty.diagonal().mean())

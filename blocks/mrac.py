@@ -12,7 +12,7 @@ from .. import codegen as tt
 from ..codegen import InputError, Program, Value
 from ..codegen.builder import lift
 from ..codegen.graph import Array, Interval
-from .channels import figures, range_of
+from .arguments import figures, range_of
 from .lqi import ScheduledLqi
 from .mismatch import Adaptation, Mismatch
 
@@ -56,7 +56,7 @@ class Mrac:
 
     def __post_init__(self) -> None:
         for name in "authority", "error_limit", "fade", "recovery", "units":
-            figures(getattr(self, name), (), name, positive=True)
+            figures(getattr(self, name), (), name, "positive")
         step, count = self.model.step, self.state.size
         sizes = [node.size for node in step.inputs], sum(signal.size for signal in step.outputs)
         if sizes != ([count + 2], count) or self.model.states:
@@ -77,7 +77,7 @@ class Mrac:
 
     @property
     def deviations(self) -> Array:
-        return figures(self.noise, self.state.shape, "the noise", positive=True)
+        return figures(self.noise, self.state.shape, "the noise", "positive")
 
     @property
     def weight_count(self) -> int:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from .. import codegen as cg
+from .. import codegen as tt
 from ..codegen import Value
 from ..codegen.builder import map_rows
 from ..codegen.graph import Interval
@@ -34,31 +34,31 @@ class Observer:
         self._share = 1 - math.exp(-bandwidth * sample_time)  # of an error, that one sample removes
         model, n, largest = network.model, network.model.states, LARGEST_ROW * network.size
         self._settled = math.ceil(SETTLING / self._share)
-        self._age = cg.state("(age)", low=0, high=self._settled)
-        self.last_miss = cg.state("(miss)", model.rows, low=-largest, high=largest)
+        self._age = tt.state("(age)", low=0, high=self._settled)
+        self.last_miss = tt.state("(miss)", model.rows, low=-largest, high=largest)
         low, high = model.box.at(slice(n)).widened(1.5)
-        ahead, started = cg.state("(estimate)", n, low=low, high=high), cg.minimum(self._age, 1)
+        ahead, started = tt.state("(estimate)", n, low=low, high=high), tt.minimum(self._age, 1)
 
         # The trapezoidal rule: `ahead` holds the last sample's half of the step, and this sample adds its own.
         rows, states = network(model.point[model.causes]), model.point[:n]
         half_step = sample_time / 2 * rows[:n]
-        error = cg.where(started, states - ahead - half_step, 0.0)
+        error = tt.where(started, states - ahead - half_step, 0.0)
         misses = [self._share / sample_time * error]
         if model.rows > n:
             misses.append(self._filtered(self.last_miss[n:], model.point[n:-1] - rows[n:]))
-        self.miss = cg.clip(cg.concatenate(misses), -largest, largest)
+        self.miss = tt.clip(tt.concatenate(misses), -largest, largest)
         # A sensor at the end of its range is not to be learned from, nor is what it leaves in the filters.
         sensed = model.box.at(slice(model.rows))
-        clearance = cg.min(1 - abs((model.point[:-1] - sensed.middle) / sensed.radius))
+        clearance = tt.min(1 - abs((model.point[:-1] - sensed.middle) / sensed.radius))
         self.updates = {
-            self._age: cg.minimum(self._age + 1, cg.clip(clearance * (self._settled / EDGE), 1, self._settled)),
+            self._age: tt.minimum(self._age + 1, tt.clip(clearance * (self._settled / EDGE), 1, self._settled)),
             ahead: states - (1 - self._share) * error + half_step,
             self.last_miss: self.miss,
         }
         if history:
-            self._raw = cg.concatenate([network.present, model.point[n:-1]])
-            self._smooth = cg.state("(smoothed)", self._raw.size)
-            self.updates[self._smooth] = cg.where(started, self._filtered(self._smooth, self._raw), self._raw)
+            self._raw = tt.concatenate([network.present, model.point[n:-1]])
+            self._smooth = tt.state("(smoothed)", self._raw.size)
+            self.updates[self._smooth] = tt.where(started, self._filtered(self._smooth, self._raw), self._raw)
 
     def _filtered(self, last: Value, now: Value) -> Value:
         return last + self._share * (now - last)
@@ -67,15 +67,15 @@ class Observer:
         """The updates that follow a step: the Lyapunov law, and with a history the same law on recorded points."""
         layer, trusted = self._network.layer, self._age > self._settled - 0.5
         # The gain falls where the features are large, which keeps the sampled law stable all over the ranges.
-        gain = trusted * (rate * self._share) * cg.minimum(normalised(self._network.present), 1.0)
+        gain = trusted * (rate * self._share) * tt.minimum(normalised(self._network.present), 1.0)
         push = gain * self.last_miss / self._network.size
         pushes, features, updates = push[None], self._network.present[None], dict[Value, Value]()
         if self._history:
             recalled, updates = self._recalled(self._latest(trusted))
             count = features.size
             replayed = map_rows(lambda point: (point[count:-1] - layer(point[:count])) * point[-1], recalled)
-            pushes, features = cg.concatenate([pushes, replayed]), cg.concatenate([features, recalled[:, :count]])
-        return updates | {layer.weights: layer.moved(nudge(pushes, features), LEAK * cg.sum(abs(push)))}
+            pushes, features = tt.concatenate([pushes, replayed]), tt.concatenate([features, recalled[:, :count]])
+        return updates | {layer.weights: layer.moved(nudge(pushes, features), LEAK * tt.sum(abs(push)))}
 
     def _latest(self, trusted: Value) -> Value:
         """Features, the rows that the plant gave for them, and the gain to learn them with.
@@ -86,9 +86,9 @@ class Observer:
         network, count = self._network, self._network.present.size
         moved = self._share / (1 - self._share) * (self._raw - self._smooth)  # in the step that has just run
         midway = self._smooth - moved / 2
-        rows = cg.concatenate([moved[: network.model.states] / self._sample_time, midway[count:]]) / network.size
+        rows = tt.concatenate([moved[: network.model.states] / self._sample_time, midway[count:]]) / network.size
         gain = trusted * REPLAY_RATE * normalised(midway[:count])
-        return cg.concatenate([midway[:count], rows, gain.reshape(1)])
+        return tt.concatenate([midway[:count], rows, gain.reshape(1)])
 
     def _recalled(self, latest: Value) -> tuple[Value, dict[Value, Value]]:
         """This call's share of the history stack, and the updates that keep the stack.
@@ -101,14 +101,14 @@ class Observer:
         stack = _kept("(history)", -most, most, self._history, latest.size)
         anchor = _kept("(last recorded)", -most, most, causes.size)
         slot, turn = _kept("(slot)", 0, self._history - 1), _kept("(turn)", 0, max(turns - 1, 1))
-        far = (cg.sum(abs(causes - anchor)) > SPACING) * (latest[-1] > 0)
+        far = (tt.sum(abs(causes - anchor)) > SPACING) * (latest[-1] > 0)
         updates = {
-            stack: cg.with_row(stack, slot, latest),
-            anchor: cg.where(far, causes, anchor),
-            slot: cg.where(far, _next(slot, self._history), slot),
+            stack: tt.with_row(stack, slot, latest),
+            anchor: tt.where(far, causes, anchor),
+            slot: tt.where(far, _next(slot, self._history), slot),
             turn: _next(turn, turns),
         }
-        return cg.row(stack.reshape(turns, REPLAYED, -1), turn), updates
+        return tt.row(stack.reshape(turns, REPLAYED, -1), turn), updates
 
 
 def _kept(name: str, low: float, high: float, *shape: int) -> Value:
@@ -117,4 +117,4 @@ def _kept(name: str, low: float, high: float, *shape: int) -> Value:
 
 
 def _next(counter: Value, count: int) -> Value:
-    return cg.where(counter < count - 1, counter + 1, 0)
+    return tt.where(counter < count - 1, counter + 1, 0)

@@ -19,7 +19,7 @@ from ..codegen.calibrate import Calibration
 from ..codegen.graph import Interval, schedule
 from ..codegen.kalman.settings import triangle
 from ..codegen.programs import Entry, Signal, variable
-from .channels import figures, range_of
+from .arguments import figures, range_of
 from .learnable import BOUND_IN_DEVIATIONS, Learnable
 from .learner import Learner, checked_noise, learning_entry, with_learner
 from .least_squares import LeastSquares
@@ -88,7 +88,7 @@ def neural_model(
         hidden = tt.tanh(given @ rng.normal(0, given.size**-0.5, (given.size, units)))
     with tt.named("change"):
         weights = rng.uniform(-1, 1, (units + given.size, outputs.size))
-        weights *= figures(change, outputs.shape, "the change", positive=True) / np.abs(weights).sum(axis=0)
+        weights *= figures(change, outputs.shape, "the change", "positive") / np.abs(weights).sum(axis=0)
         following = outputs + tt.concatenate([hidden, given]) @ weights
     return with_learner(Program({"step": _step(outputs, commands, following)}), learner)
 
@@ -104,7 +104,7 @@ def _gray_box(outputs: Value, commands: Value, settings: GrayBox, pairs: Value |
     count, swing = outputs.size, 2 * range_of(commands, "commands").radius
     noise = checked_noise(settings.noise, 2 * range_of(outputs, "outputs").radius)
     gain = figures(settings.gain, (count, commands.size), "the gain") / noise[:, None]
-    decay = figures(settings.decay, (count,), "the decay", positive=True)
+    decay = figures(settings.decay, (count,), "the decay", "positive")
     if not (np.abs(gain).max(axis=0).all() and np.all(decay <= 1) and 0 < settings.doubt < np.inf):
         raise InputError(
             "a gray box needs a gain on some output for each command, decays up to 1 and a positive doubt."

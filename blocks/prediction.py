@@ -15,7 +15,7 @@ from ..codegen.calling import substituted
 from ..codegen.graph import Array, Interval, Node, schedule
 from ..codegen.programs import Signal
 from ..codegen.unroll import unrolled
-from .estimator import looked_up
+from .arguments import looked_up
 from .slopes import slopes
 
 LARGEST_SENSITIVITY = 256.0  # widths of a state's range, for one width of the command's

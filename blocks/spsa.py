@@ -10,7 +10,8 @@ import numpy as np
 from .. import codegen as tt
 from ..codegen import InputError, Program, Value
 from ..codegen.graph import Array
-from .channels import commanding, range_of, set_point_for
+from .arguments import range_of
+from .channels import commanding, set_point_for
 from .pid import Pid
 
 LARGEST_WEIGHT = 4.0

@@ -19,7 +19,7 @@ from ..codegen.calibrate import Calibration
 from ..codegen.calling import substituted
 from ..codegen.graph import Interval
 from ..codegen.programs import Entry, Signal, variable
-from .channels import figures
+from .arguments import figures
 from .learnable import BOUND_IN_DEVIATIONS, Learnable
 from .learner import Learner, learning_entry
 
@@ -66,7 +66,7 @@ def with_trim(program: Program, trim: Trim, learner: Learner, calibration: Calib
     ((signal, modelled),) = step.outputs.items()
     output, command, measured = (Value(node, (node.size,)) for node in (modelled, *prime.inputs))
     count, width = output.size, output.size + command.size
-    error = figures(trim.error, (count,), "the model's error", positive=True)
+    error = figures(trim.error, (count,), "the model's error", "positive")
     trained = Interval(*(figures(side, (width,), "the trained range") for side in (trim.low, trim.high)))
 
     # Weights are in prior deviations. Each may move its output by at least half of the trained range.

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from .. import codegen as cg
+from .. import codegen as tt
 from ..blocks import FastModel, envelope_protection
 from ..pipeline import Build, compile_model, replay
 from ..runtime import F16, F16Longitudinal, Recording, Runner, Trace, closed_loop
@@ -55,10 +55,10 @@ def wrong_model(restoring: float = 1.4, control: float = 0.6) -> FastModel:
     a, b = aircraft.linearize(aircraft.state)
     g_per_rate = np.radians(aircraft.speed) / 9.80665  # the path turns at q - alpha'
     return FastModel(
-        states=[cg.input("alpha", low=-10, high=30, units="deg"), cg.input("q", low=-50, high=50, units="deg/s")],
-        outputs=[cg.input("load factor", low=-4, high=12, units="g")],
-        control=cg.input("elevator", low=-25, high=25, units="deg"),
-        slow=[cg.input("dynamic pressure", low=0, high=40_000, units="Pa")],
+        states=[tt.input("alpha", low=-10, high=30, units="deg"), tt.input("q", low=-50, high=50, units="deg/s")],
+        outputs=[tt.input("load factor", low=-4, high=12, units="g")],
+        control=tt.input("elevator", low=-25, high=25, units="deg"),
+        slow=[tt.input("dynamic pressure", low=0, high=40_000, units="Pa")],
         a=a * [[restoring, 1], [restoring, restoring]],
         b=b * control,
         c=g_per_rate * ([0, 1] - a[0]) * control,
@@ -72,7 +72,7 @@ def wrong_model(restoring: float = 1.4, control: float = 0.6) -> FastModel:
     )
 
 
-def protector(model: FastModel, **variant: Any) -> cg.Program:
+def protector(model: FastModel, **variant: Any) -> tt.Program:
     limits = {"alpha": (-5, ALPHA_LIMIT), "load factor": (-2, LOAD_LIMIT)}
     return envelope_protection(model, limits, sample_time=SAMPLE_TIME, units={"alpha": 7}, **variant)
 

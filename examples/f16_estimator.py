@@ -9,7 +9,7 @@ import torch
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from .. import codegen as cg
+from .. import codegen as tt
 from ..blocks import Unknown, with_estimator
 from ..pipeline import Build, compile_model
 from ..runtime import F16, Recording, Runner
@@ -114,8 +114,8 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     build, recording = builds["neural"], Recording(builds["neural"].host(), counted="predict")
     (estimates, status), (linear, _) = track(recording, flight), track(builds["linear"].host(), flight)
     if mismatches := recording.mismatches(build.exact(), *([build.emulated()] if build.image else [])):
-        raise cg.CheckError(f"the C differs from its exact reference or the emulated core at {mismatches} steps.")
-    refused = status.astype(int) & cg.Status.OUTLIER != 0
+        raise tt.CheckError(f"the C differs from its exact reference or the emulated core at {mismatches} steps.")
+    refused = status.astype(int) & tt.Status.OUTLIER != 0
     build.report["summary"] = (
         f"The vane reads at 10 Hz with {VANE_NOISE} deg of noise, spikes by 10 deg, and fails for six seconds. The "
         f"gyro is {GYRO_BIAS} deg/s off, which the filter estimates with the state. Each rmse is against the true "

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from .. import codegen as cg
+from .. import codegen as tt
 from ..blocks import Ekf, Learner, Momentum, Window
 from ..pipeline import Build, compile_model
 
@@ -28,12 +28,12 @@ def plant(x: Array) -> Array:
     return 0.5 * np.sin(1.5 * x[:, :1] + x[:, 1:2]) + 0.3 * x[:, 2:3] * x[:, 3:]
 
 
-def untrained_network(rng: np.random.Generator) -> cg.Program:
-    x = cg.input("x", 4, low=-1, high=1)
-    with cg.named("hidden"):
-        hidden = cg.tanh(x @ rng.uniform(-0.5, 0.5, (4, 16)) + rng.uniform(-0.5, 0.5, 16))
-    with cg.named("output"):
-        return cg.program([x], {"y": hidden @ rng.uniform(-0.25, 0.25, (16, 1))})
+def untrained_network(rng: np.random.Generator) -> tt.Program:
+    x = tt.input("x", 4, low=-1, high=1)
+    with tt.named("hidden"):
+        hidden = tt.tanh(x @ rng.uniform(-0.5, 0.5, (4, 16)) + rng.uniform(-0.5, 0.5, 16))
+    with tt.named("output"):
+        return tt.program([x], {"y": hidden @ rng.uniform(-0.25, 0.25, (16, 1))})
 
 
 def lessons(rng: np.random.Generator) -> tuple[Array, Array]:
@@ -53,7 +53,7 @@ def errors_while_learning(build: Build, x: Array, targets: Array, fresh: Array) 
 
 def run(folder: Path, seed: int, target: str, progress: Callable[[str], object]) -> dict[str, Any]:
     rng = np.random.default_rng(seed)
-    model, tuning, test = cg.to_onnx(untrained_network(rng)), lessons(rng), lessons(rng)
+    model, tuning, test = tt.to_onnx(untrained_network(rng)), lessons(rng), lessons(rng)
     tuning_points, test_points = rng.uniform(-1, 1, (2, 1000, 4))
     settled = slice((SAMPLES - 500) // EVERY, SAMPLES // EVERY)
     builds, curves, costs, metrics = {}, {}, {}, {}

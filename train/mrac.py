@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import codegen as tt
-from ..blocks.channels import range_of
+from ..blocks.arguments import range_of
 from ..blocks.mismatch import change_of
 from ..blocks.mrac import Mrac
 from ..blocks.reference_model import ReferenceModel

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.optimize import brentq
 
-import trimtab.codegen as cg
+import trimtab.codegen as tt
 from trimtab.blocks.envelope import envelope_protection
 from trimtab.blocks.fast_model import FastModel
 from trimtab.pipeline import compile_model, replay
@@ -47,9 +47,9 @@ class Spring:
 
 def model(**changes):
     rough = FastModel(
-        states=[cg.input("position", low=-1.5, high=1.5), cg.input("speed", low=-6, high=6)],
-        outputs=[cg.input("tension", low=-24, high=24)],
-        control=cg.input("force", low=-40, high=40),
+        states=[tt.input("position", low=-1.5, high=1.5), tt.input("speed", low=-6, high=6)],
+        outputs=[tt.input("tension", low=-24, high=24)],
+        control=tt.input("force", low=-40, high=40),
         a=[[0, 1], [-22, -3.3]],
         b=[0, 0.6],
         c=[22, 0],
@@ -164,11 +164,11 @@ def test_what_was_learned_can_be_saved_and_forgotten(build):
         ({"c": ()}, "1 x 2"),
         ({"rest": {"place": 0}}, "'rest' names 'place'"),
         ({"rest": {"position": 2}}, "not inside its range"),
-        ({"control": cg.input("forces", 2, low=-1, high=1)}, "scalar"),
+        ({"control": tt.input("forces", 2, low=-1, high=1)}, "scalar"),
     ],
 )
 def test_a_bad_model_is_refused(changes, message):
-    with pytest.raises(cg.InputError, match=message):
+    with pytest.raises(tt.InputError, match=message):
         envelope_protection(model(**changes), LIMITS, sample_time=PERIOD)
 
 
@@ -190,5 +190,5 @@ def test_a_bad_model_is_refused(changes, message):
     ],
 )
 def test_bad_settings_are_refused(settings, message):
-    with pytest.raises(cg.InputError, match=message):
+    with pytest.raises(tt.InputError, match=message):
         protection(**settings)

@@ -4,7 +4,7 @@ from filterpy.kalman import ExtendedKalmanFilter
 from scipy.stats import chi2
 from support import STRICT, UBSAN
 
-from trimtab import codegen as cg
+import trimtab.codegen as tt
 from trimtab.blocks import Unknown, estimate_covariance, with_estimator
 from trimtab.codegen import InputError, Status
 from trimtab.codegen.kalman import KALMAN
@@ -23,14 +23,14 @@ def swing(x, damping, torque, sin=np.sin):
 
 def pendulum(**options):
     """Its bob's position and its rate are measured, and its damping is unknown."""
-    x, torque = cg.input("x", 2, low=[-3, -8], high=[3, 8]), cg.input("torque", low=-3, high=3)
-    damping = cg.input("damping", low=0, high=2)
-    outputs = {"next": cg.stack(swing(x, damping, torque, cg.sin)), "seen": cg.stack([cg.sin(x[0]), x[1]])}
+    x, torque = tt.input("x", 2, low=[-3, -8], high=[3, 8]), tt.input("torque", low=-3, high=3)
+    damping = tt.input("damping", low=0, high=2)
+    outputs = {"next": tt.stack(swing(x, damping, torque, tt.sin)), "seen": tt.stack([tt.sin(x[0]), x[1]])}
     unknowns = {
         "x": Unknown(next="next", drift=DRIFT[:2], deviation=0.2),
         "damping": Unknown(drift=DRIFT[2], initial=1.0, deviation=0.4),
     }
-    return with_estimator(cg.program([x, damping, torque], outputs), unknowns, {"seen": NOISE}, **options)
+    return with_estimator(tt.program([x, damping, torque], outputs), unknowns, {"seen": NOISE}, **options)
 
 
 def swings(steps, seed):
@@ -125,9 +125,9 @@ def test_the_covariance_is_bounded_when_nothing_is_measured(build):
 
 @pytest.mark.parametrize(("target", "size"), [("cortex-m4f", 14), ("cortex-m3", 5), ("generic", 1)])
 def test_an_unstable_network_with_state_of_its_own(target, size):
-    rng, u = np.random.default_rng(3), cg.input("u", 1, low=-1, high=1)
-    h = cg.state("h", size, low=-1, high=1)
-    model = cg.program([u], {"y": h[-1:] + 0.1 * u}, {h: cg.tanh(h @ (2 * np.roll(np.eye(size), 1, 0)) + u)})
+    rng, u = np.random.default_rng(3), tt.input("u", 1, low=-1, high=1)
+    h = tt.state("h", size, low=-1, high=1)
+    model = tt.program([u], {"y": h[-1:] + 0.1 * u}, {h: tt.tanh(h @ (2 * np.roll(np.eye(size), 1, 0)) + u)})
     program = with_estimator(model, {"h": Unknown(drift=0.01)}, {"y": 0.01})
     made = compile_model(program, target=target, precision="int32" if target == "cortex-m3" else "float32", horizon=2)
     host, exact = made.host(host_compiler().with_flags(*STRICT, *UBSAN)), made.exact()
@@ -152,6 +152,6 @@ def test_an_unstable_network_with_state_of_its_own(target, size):
     ],
 )
 def test_bad_settings_are_refused_with_a_remedy(unknowns, sensors, words):
-    x = cg.input("x", 2, low=-1, high=1)
+    x = tt.input("x", 2, low=-1, high=1)
     with pytest.raises(InputError, match=words):
-        with_estimator(cg.program([x], {"y": x[0] * x[1]}), unknowns, sensors)
+        with_estimator(tt.program([x], {"y": x[0] * x[1]}), unknowns, sensors)

@@ -5,7 +5,7 @@ import pytest
 from filterpy.kalman import KalmanFilter
 from support import STRICT, UBSAN, UNIT, mlp, needs
 
-from trimtab import codegen as cg
+import trimtab.codegen as tt
 from trimtab.blocks import Ekf, Momentum, Window, learner_from, with_learner
 from trimtab.codegen import InputError, Status
 from trimtab.codegen.kalman import Measurement, fixed, floating
@@ -89,9 +89,9 @@ def test_no_soft_float_is_linked_into_step_or_learn(build):
 
 @pytest.mark.parametrize(("method", "target"), [("momentum", "cortex-m3"), ("window", "cortex-m4f")])
 def test_gradient_learners_cut_the_error_untuned_in_physical_units(method, target, tmp_path):
-    rng, x = np.random.default_rng(3), cg.input("x", 2, low=[900, -0.01], high=[1100, 0.01])
-    hidden = cg.tanh((x - [1000, 0]) / [100, 0.01] @ rng.normal(size=(2, 6)))
-    model = cg.program([x], {"y": hidden @ rng.normal(size=(6, 2)) * [500, 0.001] + [2e4, 0]})
+    rng, x = np.random.default_rng(3), tt.input("x", 2, low=[900, -0.01], high=[1100, 0.01])
+    hidden = tt.tanh((x - [1000, 0]) / [100, 0.01] @ rng.normal(size=(2, 6)))
+    model = tt.program([x], {"y": hidden @ rng.normal(size=(6, 2)) * [500, 0.001] + [2e4, 0]})
     made = compile_model(model, tmp_path, target=target, learn=method)
     host, points = made.host(host_compiler().with_flags(*STRICT, *UBSAN)), rng.uniform(*model.step.box, (3000, 2))
     factory = host.step(points)
@@ -120,9 +120,9 @@ def test_a_large_network_gets_the_decoupled_filter_within_its_budget(target):
 
 @pytest.mark.parametrize("method", ["ekf", "window"])
 def test_a_model_with_memory_learns_without_advancing_it(method):
-    u, last = cg.input("u", 1, low=-1, high=1), cg.state("last", 1, low=-1, high=1)
-    y = cg.concatenate([u, last]) @ np.array([[0.5], [0.5]])
-    made = compile_model(cg.program([u], {"y": y}, {last: u}), target="rv32imac", learn=method)
+    u, last = tt.input("u", 1, low=-1, high=1), tt.state("last", 1, low=-1, high=1)
+    y = tt.concatenate([u, last]) @ np.array([[0.5], [0.5]])
+    made = compile_model(tt.program([u], {"y": y}, {last: u}), target="rv32imac", learn=method)
     host, inputs, errors = made.host(), np.random.default_rng(5).uniform(-1, 1, 400), []
     for before, now in zip(np.append(0, inputs), inputs, strict=False):
         host.learn([now], [0.9 * now - 0.3 * before])
@@ -137,9 +137,9 @@ def test_only_the_chosen_layers_learn():
 
 
 def test_the_linear_case_is_recursive_least_squares_as_filterpy_computes_it():
-    rng, x = np.random.default_rng(6), cg.input("x", 3, low=-1, high=1)
+    rng, x = np.random.default_rng(6), tt.input("x", 3, low=-1, high=1)
     factory, truth = np.array([0.5, -0.25, 0.25, 0.0]), np.array([0.52, -0.21, 0.23, 0.03])
-    program = with_learner(cg.program([x], {"y": x @ factory[:3, None]}), Ekf(noise=0.05, drift=0))
+    program = with_learner(tt.program([x], {"y": x @ factory[:3, None]}), Ekf(noise=0.05, drift=0))
     runner, oracle = ReferenceRunner(program), KalmanFilter(4, 1)
     # The output reaches one and there are four weights, so each one's prior deviation is one.
     oracle.x, oracle.R = factory.copy(), 0.05**2
@@ -164,8 +164,8 @@ def test_the_covariance_stays_definite_and_bounded_without_excitation(short):
 
 
 def test_integer_recursive_least_squares_settles_far_below_the_noise():
-    rng, x = np.random.default_rng(9), cg.input("x", 3, low=-1, high=1)
-    model, truth = cg.program([x], {"y": x @ np.full((3, 1), 0.3)}), np.array([[0.5], [-0.2], [0.1]])
+    rng, x = np.random.default_rng(9), tt.input("x", 3, low=-1, high=1)
+    model, truth = tt.program([x], {"y": x @ np.full((3, 1), 0.3)}), np.array([[0.5], [-0.2], [0.1]])
     host = compile_model(model, target="cortex-m0plus", precision="int32", learn=Ekf(noise=0.01, drift=0)).host()
     teach(host, lambda rows: rows @ truth, rng.uniform(-1, 1, (300_000, 3)), rng)
     assert error_of(host, lambda rows: rows @ truth, 3) < 0.01 / 30
@@ -192,8 +192,8 @@ def test_bad_settings_are_refused_with_a_remedy(make, words):
 
 @pytest.mark.parametrize("target", ["cortex-m4f", "rv32imac"])
 def test_a_nearly_saturated_output_is_not_thrown_past_recovery(target):
-    rng, x = np.random.default_rng(8), cg.input("x", 4, low=-1, high=1)
-    made = compile_model(cg.program([x], {"y": cg.tanh(x @ np.full((4, 1), 0.1) - 3)}), target=target, learn="ekf")
+    rng, x = np.random.default_rng(8), tt.input("x", 4, low=-1, high=1)
+    made = compile_model(tt.program([x], {"y": tt.tanh(x @ np.full((4, 1), 0.1) - 3)}), target=target, learn="ekf")
     host, points = made.host(), rng.uniform(-1, 1, (600, 4))
     wanted = np.tanh(points @ np.full((4, 1), -0.1) - 2.6)
     host.learn(points, wanted)
