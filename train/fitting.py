@@ -1,15 +1,12 @@
 """From logs to a fitted model, in one call."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import torch
-from threadpoolctl import threadpool_limits
 
 from ..codegen import InputError
 from ..codegen.sampling import HORIZON
@@ -31,6 +28,7 @@ from .selection import (
     refit,
     unfamiliar_inputs,
 )
+from .threads import one_thread
 from .validation import Fold, Trial, best_stage, free_run_errors, make_fold, make_folds
 
 Tried = TypeVar("Tried")
@@ -127,7 +125,7 @@ def fit(
     if cell and len(cell.parameters) > max_weights:
         raise InputError(f"The equations have {len(cell.parameters)} weights. Raise --max-weights from {max_weights}.")
 
-    with _one_thread():
+    with one_thread():
         horizon = choose_horizon(data, random)
         folds, whole = make_folds(data, horizon, random), make_fold(data, NOTHING, horizon, random)
         unfamiliar = unfamiliar_inputs(data)
@@ -179,15 +177,3 @@ def _require(trials: list[Tried], kind: str, max_weights: int) -> list[Tried]:
             "Raise --max-weights, use fewer columns, or record longer unbroken stretches."
         )
     return trials
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """The matrices are too small to gain from threads, and one thread gives the same sums on any number of cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with threadpool_limits(1):
-            yield
-    finally:
-        torch.set_num_threads(threads)

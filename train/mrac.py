@@ -12,6 +12,7 @@ from ..blocks.reference_model import ReferenceModel
 from ..codegen import InputError, Value
 from ..codegen.graph import Array
 from .excitation import Seed, random_steps
+from .threads import one_thread
 from .through_time import Simulation
 
 EFFECTS = (0.5, 1.1)  # of the actuator, over the runs
@@ -40,6 +41,7 @@ class Actuator:
         return motion * [1, 0] + tt.clip(linear @ tt.concatenate([motion, command.reshape(1)]), -most, most)
 
 
+@one_thread()
 def train_mrac(
     design: Mrac,
     actuator: Actuator,

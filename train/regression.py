@@ -5,6 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from ..codegen import InputError
+from .threads import one_thread
 
 
 class Regressor(torch.nn.Module):
@@ -27,6 +28,7 @@ class Regressor(torch.nn.Module):
         return scaled * self.size + self.level
 
 
+@one_thread()
 def fit_regressor(inputs: ArrayLike, targets: ArrayLike, *, units: int = 8, seed: int = 0) -> Regressor:
     """L-BFGS on the hidden layer, with the output layer solved by least squares at every evaluation."""
     x, y = (torch.as_tensor(np.asarray(rows), dtype=torch.float32) for rows in (inputs, targets))

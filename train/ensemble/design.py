@@ -15,6 +15,7 @@ from ...codegen import CheckError, InputError, Program, Value
 from ...codegen.graph import Array
 from ...pipeline import Build
 from ...runtime.runners import ReferenceRunner
+from ..threads import one_thread
 from .conductor import fit_conductor
 from .modes import Mode
 from .networks import Networks
@@ -57,6 +58,7 @@ class EnsembleDesigner:
     episodes: how many manoeuvres each controller is trained on, the same ones at every condition.
     """
 
+    @one_thread()
     def __init__(
         self,
         family: Callable[[Array], Mode],
@@ -91,10 +93,12 @@ class EnsembleDesigner:
         rests, slopes = map(np.array, zip(*models, strict=True))
         self._rehearsal = Rehearsal(task, task.episodes(episodes, self._random(0)), rows, rests, slopes)
 
+    @one_thread()
     def tuned(self) -> list[Program]:
         """For each condition, an expert trained on it alone: the cost that excess is measured from."""
         return [self.task.tracker.program(gains) for gains in self._tuned[0].programs("tuned", "gains")]
 
+    @one_thread()
     def ensemble(
         self,
         criterion: CriterionName = "guaranteed",
@@ -133,6 +137,7 @@ class EnsembleDesigner:
             "Raise 'most' or the goal, or narrow the envelope."
         )
 
+    @one_thread()
     def scheduled(self, weights: int, criterion: CriterionName = "guaranteed") -> Design:
         """One network that is also given the condition, with at least so many weights."""
         judge, owners, gains = self._criterion(criterion), np.zeros(len(self.conditions), int), self.task.tracker.gains
