@@ -81,17 +81,14 @@ class Window(Learner):
         seed = input("(seed)", outputs, low=-1, high=1)
         gradients = _gradients(lesson, seed)
 
-        # The total changes sign at each turn, so that the products' rounding, which is downward in integers, cancels.
-        signed = np.outer((-1.0) ** np.arange(self.length)[::-1], gains)
-
         def add_gradient(turn: Turn, totals: list[Value]) -> tuple[list[Value], list[Value]]:
             sample = turn.rows(window.reshape(self.length, -1))
             then = {node: sample[span].node for node, span in zip(given, op.spans(given), strict=True)}
             predicted = Value(substituted([lesson.predicted.node], then)[0], (outputs,))
-            push = (sample[-2 * outputs : -outputs] - predicted) * sample[-outputs:] * turn.rows(signed)
+            push = (sample[-2 * outputs : -outputs] - predicted) * sample[-outputs:] * gains
             nodes = substituted([g.node for g in gradients], then | {seed.node: push.node})
             shares = [Value(node, g.shape) for node, g in zip(nodes, gradients, strict=True)]
-            return [share - total for total, share in zip(totals, shares, strict=True)], []
+            return [total + share for total, share in zip(totals, shares, strict=True)], []
 
         totals, _ = loop(self.length, add_gradient, [np.zeros(state.size) for state in lesson.network.weights])
         return {kept.node: window[: kept.size].node} | lesson.moved([total.node for total in totals])

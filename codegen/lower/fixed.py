@@ -32,6 +32,11 @@ class Linear(NamedTuple):
 
 
 class FixedLowering(Lowering):
+    @property
+    def high_word(self) -> str:
+        """A learner adds up its results for ever, so products that always rounded down would make its weights creep."""
+        return "multiply_nearest" if self.adapts else "multiply_high"
+
     def is_wide(self, node: Node) -> bool:
         return self.adapts or self.context.dtype(self.layer(node)) == "int32"
 
@@ -159,7 +164,7 @@ class FixedLowering(Lowering):
         in_memory = operation is None or (operation is op.TAKE and node.operands[0] in self.held)
         want = WIDE if wide else NARROW._replace(centred=True)
         coded = self.hold(node, want) if in_memory and wide else self.value(node, want)
-        return Linear([Scaled(coded, coefficient, wide)], nothing)
+        return Linear([Scaled(coded, coefficient, wide, self.high_word)], nothing)
 
     def _is_open_sum(self, node: Node) -> bool:
         return (
@@ -181,13 +186,15 @@ class FixedLowering(Lowering):
             product = Coded(apply("multiply_half", x.code, y.code), x.scale * y.scale * 2.0**16, np.zeros(node.size))
         else:
             x, y = a.filled(31, slack=1), b.filled(31, slack=1)
-            product = Coded(apply("multiply_high", x.code, y.code), x.scale * y.scale * 2.0**32, np.zeros(node.size))
+            product = Coded(apply(self.high_word, x.code, y.code), x.scale * y.scale * 2.0**32, np.zeros(node.size))
         terms = [
             (product, np.ones(node.size)),
             (a._replace(offset=product.offset), b.offset),
             (b._replace(offset=product.offset), a.offset),
         ]
-        summands: list[Summand] = [Scaled(value, coefficient * factor, wide) for value, factor in terms if factor.any()]
+        summands: list[Summand] = [
+            Scaled(value, coefficient * factor, wide, self.high_word) for value, factor in terms if factor.any()
+        ]
         return Linear(summands, coefficient * a.offset * b.offset)
 
     def _layer(self, node: Node, coefficient: Array) -> Summand:

@@ -46,10 +46,10 @@ def _row_reach(weights: Interval, x: Interval) -> Interval:
 class Scaled(Summand):
     """coefficient * value, element by element."""
 
-    def __init__(self, value: Coded, coefficient: Array, wide: bool) -> None:
+    def __init__(self, value: Coded, coefficient: Array, wide: bool, high_word: str = "multiply_high") -> None:
         self.given, self.coefficient = value, coefficient
         self.value = value.filled(31, slack=1) if wide else value.narrowed(16)
-        self.op, self.word = ("multiply_high", HIGH_WORD) if wide else ("multiply", 1.0)
+        self.op, self.word = (high_word, HIGH_WORD) if wide else ("multiply", 1.0)
         self.gain = coefficient * self.value.scale
         self.constant = coefficient * self.value.offset
         self.reach = _with_zero(self.value.code.range.times(Interval(self.gain, self.gain)))

@@ -46,6 +46,7 @@ SCALARS = {
     "multiply": Scalar(np.multiply, "{0} * {1}"),
     "divide": Scalar(np.divide, "{0} / {1}"),
     "multiply_high": Scalar(lambda a, b: (a * b) >> 32, "{p}_multiply_high({0}, {1})"),
+    "multiply_nearest": Scalar(lambda a, b: (a * b + 2**31) >> 32, "{p}_multiply_nearest({0}, {1})"),
     # Modulo 2^32, which is exact wherever the result is proved to fit.
     "line": Scalar(lambda a, b, x: (a + b * x).astype(np.int32).astype(np.int64), "{p}_line({0}, {1}, {2})"),
     "multiply_half": Scalar(lambda a, b: (a * b) >> 16, "{p}_multiply_half({0}, {1})"),  # b fits int16

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from support import ROOT
+from support import ROOT, UNIT, mlp
 
 from trimtab.codegen import Status
 from trimtab.pipeline import Build, compile_model, simulate, verify
@@ -27,6 +27,13 @@ def test_saved_weights_restore_in_a_new_compile_of_the_model():
     assert device.restore(blob) == Status.OK
     inputs = np.array([[0.5, -0.5], [-0.7, 0.2]])
     np.testing.assert_allclose(device.step(inputs), 0.3 * inputs[:, :1], atol=0.02)  # what it had been taught
+
+
+@pytest.mark.parametrize(("learn", "identity"), [("ekf", 1161813536), ("momentum", 3218658646), ("window", 2698910831)])
+def test_every_learner_still_accepts_its_saved_weights(learn, identity):
+    """The third word of a blob, as 0.1.0 wrote it for this model. It changes with the learner's graph."""
+    blob = compile_model(mlp([2, 3, 2]), ranges=UNIT, learn=learn).host().save()
+    assert np.frombuffer(blob, "<u4")[2] == identity
 
 
 def test_a_fitted_model_compiles_and_simulates(tmp_path):
