@@ -22,7 +22,7 @@ Array = NDArray[np.float64]
 SAMPLE_TIME, SAMPLES, WARMUP = 0.02, 1000, 50
 TRIMS = np.linspace(1, 20, 8)  # deg of angle of attack, one training record at each
 RMS = 1.5  # deg of elevator
-EFFORT = 0.35  # of a gray box; the NARX has to find its structure too, and gets twice that
+EFFORT, NARX_EFFORT = 0.55, 0.7  # the NARX has to find its structure too
 INPUTS, OUTPUTS = ["command"], ["alpha", "q"]
 GOALS: dict[str, Callable[[dict[str, float]], bool]] = {
     "alpha within 0.004 deg in level flight": lambda metrics: metrics["alpha_rmse_level"] <= 0.004,
@@ -35,7 +35,7 @@ GOALS: dict[str, Callable[[dict[str, float]], bool]] = {
 class Coefficient(torch.nn.Module):
     """The usual build-up: a static term, pitch damping and a cubic in the elevator, each an unknown curve of alpha.
 
-    A plain network of all three arguments is poor at such products, and leaves three to four times the error.
+    A plain network of all three arguments is poor at such products, and leaves two to three times the error.
     """
 
     def __init__(self, units: int, size: float) -> None:
@@ -105,7 +105,7 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     # A NARX has to learn the actuator too, which takes steps as well as multisines.
     progress("Fitting a NARX to the multisine and random records together")
     both = training["multisine"] + training["random"]
-    fitted["narx"] = fit_to(both, model="narx", effort=2 * EFFORT).model
+    fitted["narx"] = fit_to(both, model="narx", effort=NARX_EFFORT).model
 
     progress("Compiling the multisine gray box, and flying the tests through its C")
     with tempfile.TemporaryDirectory() as scratch:
