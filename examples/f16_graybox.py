@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from ..pipeline import Build, compile_model, simulate
-from ..runtime import f16
-from ..runtime.logs import Log
+from ..runtime import Log, f16
 from ..train import Equations, Unknown, doublets, fit, multisine, random_steps
 
 Array = NDArray[np.float64]

@@ -34,8 +34,8 @@ class Linear(NamedTuple):
 class FixedLowering(Lowering):
     @property
     def high_word(self) -> str:
-        """A learner adds up its results for ever, so products that always rounded down would make its weights creep."""
-        return "multiply_nearest" if self.adapts else "multiply_high"
+        """Learners and integrators add up their results for ever, so products that always rounded down would creep."""
+        return "multiply_nearest" if self.adapts or self.context.analysis.program.has_memory else "multiply_high"
 
     def is_wide(self, node: Node) -> bool:
         return self.adapts or self.context.dtype(self.layer(node)) == "int32"

@@ -160,3 +160,12 @@ def test_other_peoples_models(name):
     path = SHARED / "models" / f"{name}.onnx"
     build = compile_model(path, ranges=path.with_suffix(".range.json"))
     assert error_against_onnxruntime(build, load_model(path), count=2000) < 0.001
+
+
+@pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4f", "rv32imac"])
+def test_an_integrator_in_32_bits_does_not_creep(target):
+    x, total = tt.input("x", low=-1, high=1), tt.state("total", low=-1000, high=1000)
+    program = tt.program([x], {"y": total}, {total: total + 0.3 * tt.tanh(x)})
+    inputs = np.random.default_rng(0).uniform(-1, 1, (100_000, 1))
+    outputs = compile_model(program, precision="int32", target=target).host().step(inputs)
+    assert abs(outputs[-1, 0] - 0.3 * np.tanh(inputs[:-1]).sum()) < 0.01
