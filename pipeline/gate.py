@@ -24,6 +24,7 @@ from .build import Build
 from .checks import Check, Scripts, compared, count_calls, require
 from .costs import measure_costs
 from .equivalence import exercise, stepped_through
+from .isolated import compared_on_host
 from .junit import junit_xml
 from .recorded import read_inputs
 from .tables import check_tables
@@ -84,16 +85,17 @@ def verify(
     names = lowered.calls["step"].inputs.names
     recorded = [] if data is None else [stepped_through(lowered, read_inputs(data, columns, names))]
 
+    scripts = [build.golden, *recorded, *(exercise(lowered, seed + k) for k in range(RANDOM_SCRIPTS))]
+    image = cache(lambda: build.link(cross))
     with ThreadPoolExecutor() as pool:
-        compiling, linking = pool.submit(build.host, host), pool.submit(build.link, cross) if cross else None
-        scripts = [build.golden, *recorded, *(exercise(lowered, seed + k) for k in range(RANDOM_SCRIPTS))]
-    checks = [compared(f"the host ({host.description})", compiling.result, scripts)]
-    if cross and linking:
-        place = f"an emulated {lowered.target} ({cross.description})"
-        checks.append(compared(place, lambda: EmulatedRunner(lowered, build.name, linking.result()), scripts))
+        on_host, checks = pool.submit(compared_on_host, folder, host, scripts), []
+        if cross:
+            place = f"an emulated {lowered.target} ({cross.description})"
+            checks.append(compared(place, lambda: EmulatedRunner(lowered, build.name, image()), scripts))
+    checks.insert(0, on_host.result())
     places = [check.name for check in checks]
     if limits and all(check.passed for check in checks):
-        checks += _within(build, limits, linking.result() if linking else None, scripts[: 1 + len(recorded)])
+        checks += _within(build, limits, image() if cross else None, scripts[: 1 + len(recorded)])
     checks.append(check_tables(lowered, build.sources[f"{build.name}.c"]))
     if port is not None:
         places.append(f"the board on '{port}'")

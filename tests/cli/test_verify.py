@@ -27,6 +27,7 @@ def edit(pattern, replacement, path="out/m.c"):
         (r"(fc2_weights\[\d+\].* = \{\n.*\n +)(-?\d+)", lambda m: f"{m[1]}{int(m[2]) // 2 + 999}", r"of step .* 'y\["),
         (r">> (\d+)\]", lambda m: f">> {int(m[1]) + 1}]", r"call \d+ of step gives -?\d+ for 'y\[\d\]'"),
         (r"return flags;", "return flags", "does not build"),
+        (r"return flags;", "return *(volatile m_status *)8;", "host .* crashes(.|\n)*emulated .* faults"),
     ],
 )
 def test_a_changed_weight_shift_or_statement_fails(trimtab, pattern, replacement, message):
