@@ -39,7 +39,8 @@ def figures(
         values = np.asarray(given, np.float64)
         values = np.broadcast_to(values.ravel() if isinstance(shape, int) else values, shape)
     except (TypeError, ValueError):
-        raise InputError(f"{what} must be one figure, or figures shaped {np.ravel(shape).tolist()}.") from None
+        several = f"one for each of {shape}" if isinstance(shape, int) else f"figures shaped {list(shape)}"
+        raise InputError(f"{what} must be one figure, or {several}.") from None
     allowed = {"finite": True, "positive": values > 0, "zero or positive": values >= 0}[sign]
     if not np.all(np.isfinite(values) & allowed):
         raise InputError(f"{what} must be {sign}{' and finite' * (sign != 'finite')}.")
