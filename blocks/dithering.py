@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from .. import codegen as tt
 from ..codegen import InputError, Program, Value
 from .arguments import figures, range_of
+from .memory import cycling
 
 MOST_SAMPLES = 30_000
 
@@ -23,13 +24,13 @@ def dither(
     if not (1 <= hold <= MOST_SAMPLES and (fade is None or 1 <= fade <= MOST_SAMPLES)):
         raise InputError(f"a dither's hold and fade must be from 1 to {MOST_SAMPLES:,} samples.")
     with tt.named("dither"):
-        generator, clock = tt.random_state("generator", seed), tt.state("clock", low=0, high=hold - 1)
+        generator, (clock, ticked) = tt.random_state("generator", seed), cycling("clock", hold)
         held, (drawn, following) = (
             tt.state("signs", commands.shape, low=-1, high=1),
             tt.random_signs(generator, len(sizes)),
         )
         signs = tt.where(clock == 0, drawn, held)
-        updates = {generator: following, held: signs, clock: tt.where(clock == hold - 1, 0, clock + 1)}
+        updates = {generator: following, held: signs, clock: ticked}
         steps = sizes * signs - (tt.mean(sizes * signs) if balanced else 0)
         if fade:
             left = tt.state("samples left", initial=fade, low=0, high=fade)

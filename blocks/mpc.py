@@ -16,6 +16,7 @@ from ..codegen.programs import Entry, Signal, variable
 from ..codegen.simplify import simplify
 from .arguments import figures
 from .bounded_step import LARGEST_SLOPE, repeated
+from .memory import kept_within
 from .mpc_plan import Mpc, Planner
 from .prediction import Point, Predictor
 
@@ -113,10 +114,10 @@ class _Controller:
         readings = [self.given[node] for node in model.fed_back]
         count = sum(value.size for value in readings)
         started = tt.state("started", low=0, high=1)
-        earlier = [_kept(f"last {node.data.name}", node.data.range) for node in model.held]
+        earlier = [kept_within(f"last {node.data.name}", node.data.range) for node in model.held]
         updates = {started: lift(1.0)} | dict(zip(earlier, self.held, strict=True))
         most = LARGEST_OFFSET * model.radius[:count]
-        drift = _kept("state offset", Interval(-most, most)) if count else lift([])
+        drift = kept_within("state offset", Interval(-most, most)) if count else lift([])
         x, bias = model.following(model.at(self.estimated, acted, earlier), drift), lift([])
         if count:
             error = (tt.concatenate(readings) - x[:count]) * started
@@ -125,7 +126,7 @@ class _Controller:
         updates[self.estimated] = x = tt.clip(x, *model.range)
         if measured:
             most = 2 * measured[0].node.data.range.radius
-            bias = _kept("output offset", Interval(-most, most))
+            bias = kept_within("output offset", Interval(-most, most))
             error = measured[0] - model.outputs(model.at(x, acted, self.held))[model.sensed] - bias
             updates[bias] = bias = tt.clip(bias + tt.maximum(1 - started, mpc.offset_gain) * error, -most, most)
         return _Estimate(x, drift, bias, updates)
@@ -157,10 +158,6 @@ class _Controller:
                 still, row = linearised(still, lift(shares), {}, {})
                 slopes.append(row)
         return tt.stack(slopes).reshape(-1, knots.size), errors.reshape(-1)
-
-
-def _kept(name: str, reach: Interval) -> Value:
-    return tt.state(name, len(reach.low), initial=reach.middle, low=reach.low, high=reach.high)
 
 
 def _present(signal: Signal) -> Value:

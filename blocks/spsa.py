@@ -12,6 +12,7 @@ from ..codegen import InputError, Program, Value
 from ..codegen.graph import Array
 from .arguments import range_of
 from .channels import commanding, set_point_for
+from .memory import cycling
 from .pid import Pid
 
 LARGEST_WEIGHT = 4.0
@@ -82,7 +83,7 @@ def _perturbed(initial: Array, deviations: Value, settings: Spsa) -> tuple[Value
     """The weights to act with now, and the updates of the state. A round is a trial of w + c d, then of w - c d."""
     weights = tt.state("weights", initial.size, initial=initial, low=-LARGEST_WEIGHT, high=LARGEST_WEIGHT)
     signs = tt.state("signs", initial.size, low=-1, high=1)  # zero until the first round, which so follows no step
-    clock = tt.state("clock", low=0, high=2 * settings.trial - 1)
+    clock, ticked = cycling("clock", 2 * settings.trial)
     generator = tt.random_state("generator", settings.seed)
 
     # The outputs lag far behind a trial, so each trial is judged by where its trend leads. The two trends are lines
@@ -103,7 +104,7 @@ def _perturbed(initial: Array, deviations: Value, settings: Spsa) -> tuple[Value
         weights: weights - step * signs,
         signs: tt.where(fresh, drawn, signs),
         generator: following,
-        clock: tt.where(clock == 2 * settings.trial - 1, 0, clock + 1),
+        clock: ticked,
         sums: tt.where(fresh, 0.0, sums) + tt.row(parts[:-1], clock) * deviations,
     }
     push = tt.where(clock < settings.trial, settings.perturbation, -settings.perturbation)

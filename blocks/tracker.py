@@ -12,6 +12,7 @@ from .. import codegen as tt
 from ..codegen import InputError, Program, Value
 from ..codegen.graph import Array, Interval
 from ..codegen.programs import Signal
+from .memory import kept_within
 from .reference_model import ReferenceModel
 
 _TOLERANCE = 5e-3  # of the largest move, not of the command's span, since errors in moves add up
@@ -94,7 +95,8 @@ class Tracker:
             raise InputError(f"this tracker takes {self.gains} gains, but the first output has {weights.size}.")
 
         started = tt.state("started", low=0, high=1)
-        last_measured, last_applied = (_kept(f"last {x.node.data.name}", x) for x in (self.measured, self.applied))
+        last_measured = kept_within(f"last {sensors.name}", sensors.range)
+        last_applied = kept_within(f"last {self.applied.node.data.name}", self.limits)
         reference, rate = tt.state("reference", count), tt.state("reference rate", count)
         with tt.named("tracker"):
             seen = Seen(
@@ -124,8 +126,3 @@ def input_range(value: Value, name: str) -> Interval:
     if not (isinstance(signal, Signal) and signal.role == "input" and signal.range and signal.range.radius.all()):
         raise InputError(f"'{name}' must be made by input(), with a range of some width.")
     return signal.range
-
-
-def _kept(name: str, value: Value) -> Value:
-    limits = input_range(value, name)
-    return tt.state(name, value.size, initial=limits.middle, low=limits.low, high=limits.high)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Set
 import numpy as np
 
 from . import operations as op
+from . import whole
 from .curves import CURVE, EXP, SIGMOID
 from .errors import InputError
 from .graph import Interval, Node
@@ -79,8 +80,8 @@ def reading_weights(program: Program) -> set[Node]:
     nodes = [node for entry in program.signal_entries.values() for node in entry.nodes]
     weights = {state for state in program.states if state.data.role == "weights"}
     sources = {n: n.operands[:1] if n.operation is op.LEARNED_DENSE else n.operands for n in nodes}
-    for loop in (node for node in nodes if node.operation is op.LOOP):
-        sources |= {carried: tuple(feeds) for carried, *feeds in zip(*loop.data.split(loop.operands)[:3], strict=True)}
+    fed = whole.feeds(program.signal_entries.values())
+    sources |= {node: tuple(given) for node, given in fed.items() if node.operation is op.CARRIED}
     while True:  # a carried value is listed before the update that feeds it
         count = len(found)
         found.update(node for node in nodes if any(s in found or s in weights for s in sources[node]))

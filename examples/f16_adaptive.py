@@ -26,6 +26,7 @@ from ..runtime import (
 )
 from ..train import Actuator, read_module, train_mrac
 from .flight import (
+    CLOCK,
     REFERENCE,
     SAMPLE_TIME,
     Array,
@@ -160,7 +161,7 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     for case, flights in ("fault", damaged), ("nominal", healthy):
         metrics |= {f"rms_{case}{MODES[m]}": rms(error_of(flights[m], goals)[SCORED]) for m in MODES}
         metrics |= {f"activity_{case}{MODES[m]}": activity(flights[m].truth[SCORED, 2]) for m in MODES}
-    metrics |= replay(build, recording, period=SAMPLE_TIME, clock=168e6)
+    metrics |= replay(build, recording, period=SAMPLE_TIME, clock=CLOCK)
     figures = {"The damaged aircraft, with the generated C in the loop": plot(damaged, goals)}
 
     progress(f"Flying a campaign of {RUNS} runs")

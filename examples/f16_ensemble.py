@@ -13,7 +13,7 @@ from ..blocks import Tracker
 from ..pipeline import compile_model, replay
 from ..runtime import F16, F16Longitudinal, Recording, Runner, Trace, closed_loop, f16
 from ..train import Design, EnsembleDesigner, Mode, Task
-from .flight import REFERENCE, SAMPLE_TIME, plot_flights, rms
+from .flight import CLOCK, REFERENCE, SAMPLE_TIME, plot_flights, rms
 
 Array = NDArray[np.float64]
 
@@ -104,7 +104,7 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     build = builds[""]
     recording = Recording(build.host())
     flight, wanted = fly(recording, max(ROUTE), rng)
-    metrics = replay(build, recording, period=SAMPLE_TIME, clock=168e6)
+    metrics = replay(build, recording, period=SAMPLE_TIME, clock=CLOCK)
     for name, design in designs.items():
         metrics[f"worst_excess{name}"] = float(excess[name].max())
         metrics[f"mean_excess{name}"] = float(excess[name].mean())

@@ -13,7 +13,7 @@ from ..blocks import FastModel, envelope_protection
 from ..pipeline import Build, compile_model, replay
 from ..runtime import F16, F16Longitudinal, Recording, Runner, Trace, closed_loop
 from ..train import random_steps
-from .flight import SAMPLE_TIME, activity
+from .flight import CLOCK, SAMPLE_TIME, activity
 
 Array = NDArray[np.float64]
 
@@ -157,7 +157,7 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
 
     def replayed(build: Build, learn: bool = True) -> dict[str, Any]:
         fly(recording := Recording(build.host()), pulls[0], learn=learn)
-        return replay(build, recording, period=SAMPLE_TIME, clock=168e6)
+        return replay(build, recording, period=SAMPLE_TIME, clock=CLOCK)
 
     rng = np.random.default_rng(seed)
     progress("Compiling the protection")

@@ -16,7 +16,7 @@ from ..pipeline import compile_model, replay
 from ..runtime import F16Longitudinal, Recording, Runner, Trace, closed_loop, f16
 from ..train import Regressor, read_module
 from . import flight
-from .flight import REFERENCE, SAMPLE_TIME, Array
+from .flight import CLOCK, REFERENCE, SAMPLE_TIME, Array
 
 STEPS, CHECKED_EVERY = 2000, 19
 LARGE = -2.0, 20.0  # deg of commanded angle of attack
@@ -158,7 +158,7 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
         figures[f"{'Small' if size else 'Large'} commands, with the C in the loop"] = flight.plot_flights(
             flights, wanted
         )
-    metrics |= replay(build, recording, period=SAMPLE_TIME, clock=168e6)
+    metrics |= replay(build, recording, period=SAMPLE_TIME, clock=CLOCK)
 
     progress("Solving the same problems to convergence with scipy")
     checked = np.union1d(np.flatnonzero(np.diff(goals)) + 1, np.arange(0, STEPS, CHECKED_EVERY))

@@ -34,7 +34,7 @@ def board_values(name: str, lowered: Lowered, identity: str, golden: Sequence[Ca
         "types": C_TYPES,
         "slots": slots,
         "memory": max(-(-(slot.argument_bytes + slot.result_bytes) // 4) * 4 for slot in slots),
-        "members": [(buffer.name, protocol.bytes_of(buffer)) for buffer in lowered.buffers("state")],
+        "members": [(buffer.name, buffer.nbytes) for buffer in lowered.buffers("state")],
         "protocol": protocol,
         "greeting": protocol.greeting(identity),
         "period": lowered.sample_time or DEFAULT_PERIOD,

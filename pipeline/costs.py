@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ..codegen.lowered.statements import Lowered
 from ..runtime.emulator import Image
 from ..runtime.runners import EmulatedRunner
@@ -20,7 +18,7 @@ def measure_costs(lowered: Lowered, name: str, image: Image | None, script: Sequ
     """The worst of each entry over the script's inputs. With no image there is no code to measure."""
     costs: dict[str, Any] = {
         "ram": lowered.state_layout().itemsize,
-        "constants": sum(buffer.size * np.dtype(buffer.dtype).itemsize for buffer in lowered.buffers("constant")),
+        "constants": sum(buffer.nbytes for buffer in lowered.buffers("constant")),
         **dict.fromkeys(["flash", "stack", "compiler", "timing_model"]),
         "cycles": {},
         "instructions": {},

@@ -7,8 +7,6 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-import numpy as np
-
 from ..codegen import Status
 from ..codegen.emit.text import comment
 from ..codegen.layers import INPUTS
@@ -38,7 +36,7 @@ def layer_costs(build: Build, layers: Sequence[str]) -> dict[str, dict[str, int 
 
 
 def _bytes(buffers: Iterable[Buffer], *kinds: str) -> int:
-    return sum(buffer.size * np.dtype(buffer.dtype).itemsize for buffer in buffers if buffer.kind in kinds)
+    return sum(buffer.nbytes for buffer in buffers if buffer.kind in kinds)
 
 
 def _cycles(build: Build, labels: Sequence[str]) -> Counter[str] | None:

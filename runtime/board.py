@@ -71,9 +71,7 @@ class BoardRunner(CodeRunner):
                 array[row] = np.frombuffer(reply, array.dtype, offset=8)
 
     def _state(self, buffer: Buffer) -> Array:
-        reply = self._ask(
-            "a read of its state", Command.READ, self._members.index(buffer), b"", protocol.bytes_of(buffer)
-        )
+        reply = self._ask("a read of its state", Command.READ, self._members.index(buffer), b"", buffer.nbytes)
         return np.frombuffer(reply, buffer.dtype)
 
     def _greet(self) -> None:

@@ -11,7 +11,7 @@ from enum import IntEnum
 import numpy as np
 
 from ..codegen.graph import Array
-from ..codegen.lowered.statements import Buffer, Function, Lowered
+from ..codegen.lowered.statements import Function, Lowered
 
 VERSION = 1
 NAME = b"trimtab"
@@ -66,10 +66,6 @@ def greeting(identity: str) -> bytes:
     return NAME + bytes([VERSION]) + bytes.fromhex(identity)
 
 
-def bytes_of(buffer: Buffer) -> int:
-    return buffer.size * np.dtype(buffer.dtype).itemsize
-
-
 def packed(arguments: Iterable[Array]) -> bytes:
     """One call's arguments, each padded to whole words."""
     return b"".join(values.tobytes() + bytes(-values.nbytes % 4) for values in arguments)
@@ -93,8 +89,8 @@ def slots(lowered: Lowered) -> list[Slot]:
         for buffer in function.parameters:
             pointers.append(f"&memory.{buffer.dtype}[{start // np.dtype(buffer.dtype).itemsize}]")
             if buffer.kind == "result":
-                result = bytes_of(buffer)
+                result = buffer.nbytes
             else:
-                start += -(-bytes_of(buffer) // 4) * 4
+                start += -(-buffer.nbytes // 4) * 4
         found.append(Slot(function, pointers, start, result))
     return found

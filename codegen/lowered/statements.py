@@ -37,6 +37,10 @@ class Buffer:
     signal: str = ""  # the name that the user knows a state by
 
     @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
     def whole(self) -> Ref:
         return Ref(self, np.arange(self.size))
 
