@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..codegen.lowered.constants import Constants
 from ..codegen.lowered.statements import Lowered
 from ..runtime.emulator import Image
 from ..runtime.runners import EmulatedRunner
@@ -18,7 +19,7 @@ def measure_costs(lowered: Lowered, name: str, image: Image | None, script: Sequ
     """The worst of each entry over the script's inputs. With no image there is no code to measure."""
     costs: dict[str, Any] = {
         "ram": lowered.state_layout().itemsize,
-        "constants": sum(buffer.nbytes for buffer in lowered.buffers("constant")),
+        "constants": Constants(lowered).nbytes,
         **dict.fromkeys(["flash", "stack", "compiler", "timing_model"]),
         "cycles": {},
         "instructions": {},

@@ -9,30 +9,46 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ..codegen import Status
 from ..codegen.emit.text import comment
-from ..codegen.layers import INPUTS
-from ..codegen.lowered.statements import Assign, Buffer, Dense, flattened, own_buffers
+from ..codegen.layers import INPUTS, OUTPUTS
+from ..codegen.lowered.constants import Constants
+from ..codegen.lowered.statements import Assign, Buffer, Dense, Lowered, flattened, own_buffers
 from ..runtime.profiling import Profiler
 from .build import Build
 
 
 def layer_costs(build: Build, layers: Sequence[str]) -> dict[str, dict[str, int | None]]:
-    """For each layer of `step`: its part of one call's cycles, the constants it reads, and the RAM that it writes."""
+    """For each layer of `step`: its part of one call's cycles, its constants, and the RAM that it writes."""
     read, written = defaultdict[str, set[Buffer]](set), defaultdict[str, set[Buffer]](set)
     for statement in flattened(build.lowered.functions["step"].body):
         read[statement.label] |= set(own_buffers(statement))
         if isinstance(statement, Assign | Dense):
             written[statement.label].add(statement.target.buffer)
-        if isinstance(statement, Dense) and statement.product.plan.bias_first:
-            read[statement.label].discard(statement.product.bias)
-    cycles = _cycles(build, layers)
+    cycles, constants = _cycles(build, layers), _constant_bytes(build.lowered, layers)
     return {
         label: {
             "cycles": None if cycles is None else cycles[label],
-            "constants": _bytes(read[label], "constant"),
+            "constants": constants[label],
             "ram": _bytes(written[label], "scratch", "state") + 2 * _bytes(read[label], "banked"),
         }
         for label in layers
     }
+
+
+def _constant_bytes(lowered: Lowered, layers: Sequence[str]) -> Counter[str]:
+    """Each table counts once, so the layers add up to the whole. Those of learning and of encoding count too."""
+    users: dict[Buffer, str] = {}
+    for statement in (s for function in lowered.all_functions() for s in flattened(function.body)):
+        if statement.label in layers:
+            users |= {buffer: statement.label for buffer in own_buffers(statement) if buffer not in users}
+    counts = Counter[str]()
+    for table, (function, statement) in Constants(lowered).tables.items():
+        owner = OUTPUTS if function.name.startswith("decode") else INPUTS
+        if statement.label in layers:
+            owner = statement.label
+        elif isinstance(statement, Assign):  # such as factory weights, which belong to the layer that uses them
+            owner = users.get(statement.target.buffer, owner)
+        counts[owner] += table.nbytes
+    return counts
 
 
 def _bytes(buffers: Iterable[Buffer], *kinds: str) -> int:

@@ -7,11 +7,11 @@ from collections import Counter
 
 import numpy as np
 
-from ..graph import Array, schedule
+from ..graph import schedule
+from ..lowered.loops import Index, Loop, TableEntry
 from ..lowered.scalar import SCALARS, uniform
 from ..lowered.statements import Buffer, Expr, Function, Ref
-from .loops import Nest, linear_text
-from .text import number
+from .text import linear_text, number
 from .unit import Unit
 
 LONGEST_EXPRESSION = 72  # characters, before a part gets a line of its own
@@ -55,8 +55,8 @@ def _power_of_two_limits(expr: Expr) -> tuple[str, int] | None:
 class ElementPrinter:
     """`lines` compute `text`, the value of element (i, j)."""
 
-    def __init__(self, scope: Scope, label: str, nest: Nest, root: Expr) -> None:
-        self.scope, self.unit, self.label, self.nest = scope, scope.unit, label, nest
+    def __init__(self, scope: Scope, loop: Loop, root: Expr) -> None:
+        self.scope, self.unit, self.loop = scope, scope.unit, loop
         self.lines: list[str] = []
         parts = schedule([root])
         saturations = [expr for expr in parts if expr.op == "saturate"]
@@ -72,13 +72,19 @@ class ElementPrinter:
         self._texts: dict[Expr, str] = {}
         self.text = self._print(root)
 
-    def element(self, ref: Ref, writing: bool = False) -> str:
-        array, start = self.scope.array(ref.buffer, writing)
-        self.scope.used.update(counter for counter, stride in ref.strides if stride)
-        return f"{array}[{self.nest.position(ref.positions + start, ref.strides, self._table)}]"
+    def destination(self, target: Ref) -> str:
+        return self._element(target, self.loop.target, writing=True)
 
-    def _table(self, values: Array) -> str:
-        return self.unit.table(self.label, values)
+    def _element(self, ref: Ref, index: Index, writing: bool = False) -> str:
+        self.scope.used.update(counter for counter, stride in ref.strides if stride)
+        return f"{self.scope.array(ref.buffer, writing)[0]}[{self._index(index)}]"
+
+    def _index(self, index: Index) -> str:
+        terms = [(term if isinstance(term, str) else self._entry(term), step) for term, step in index.terms]
+        return linear_text(index.start, terms)
+
+    def _entry(self, entry: TableEntry) -> str:
+        return f"{self.unit.constant(entry.table)}[{self._index(entry.at)}]"
 
     def _print(self, expr: Expr) -> str:
         if expr not in self._texts:
@@ -98,9 +104,9 @@ class ElementPrinter:
         if expr.op == "lookup":
             return f"{'(int32_t)' * (expr.data.dtype == 'int16')}{self._lookup(expr)}"
         if expr.op == "load":
-            return f"{'(int32_t)' * (expr.data.buffer.dtype == 'int16')}{self.element(expr.data)}"
+            return f"{'(int32_t)' * (expr.data.buffer.dtype == 'int16')}{self._element(expr.data, self.loop.loads[expr])}"
         if len(expr.data) > 1:
-            return f"{'(int32_t)' * (not expr.real)}{self.nest.constant(expr.data, self._table)}"
+            return f"{'(int32_t)' * (not expr.real)}{self._entry(self.loop.literals[expr])}"
         if expr.real and np.isnan(expr.data[0]):
             self.unit.helpers.add("from_bits")
             return f"{self.unit.prefix}_from_bits(0x7FC00000)"

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import groupby
 
-import numpy as np
-
 from ...firmware_templates import render
 from ..graph import schedule
+from ..lowered.loops import is_idle
 from ..lowered.statements import (
     Assign,
     Buffer,
@@ -27,7 +26,6 @@ from ..lowered.statements import (
 )
 from .expressions import ElementPrinter, Scope
 from .learning import kalman_call, no_sample, transfer_lines
-from .loops import Nest
 from .text import C_TYPES, comment, indented
 from .unit import Unit
 
@@ -96,10 +94,8 @@ class FunctionPrinter:
 
     def _by_layer(self, statements: Sequence[Statement], here: str) -> list[str]:
         """Calls of a function for each layer, but for the one that this code is in, and for what may return."""
-        lines = []
-        for (label, inline), group in groupby(
-            self._needed(statements), lambda s: (s.label, isinstance(s, Require | Unfrozen | Publish))
-        ):
+        lines, needed = [], [statement for statement in statements if not is_idle(statement, self.function.places)]
+        for (label, inline), group in groupby(needed, lambda s: (s.label, isinstance(s, Require | Unfrozen | Publish))):
             members = list(group)
             lines += self._block(members) if inline or label == here else [self._layer(label, members)]
         return lines
@@ -111,18 +107,6 @@ class FunctionPrinter:
         outer.used |= used
         name = self.unit.name("layer", label)
         return f"{name}({', '.join(self._helper(name, 'static', body, used, comment(label)))});"
-
-    def _needed(self, statements: Sequence[Statement]) -> list[Statement]:
-        """Without copies between scratch buffers that were given the same place."""
-
-        def place(ref: Ref) -> object:
-            start = self.function.places[ref.buffer.name] if ref.buffer.kind == "scratch" else None
-            return ref if start is None else (ref.buffer.dtype, ref.strides, (ref.positions + start).tolist())
-
-        def idle(s: Statement) -> bool:
-            return isinstance(s, Assign) and s.value.op == "load" and place(s.target) == place(s.value.data)
-
-        return [statement for statement in statements if not idle(statement)]
 
     def _block(self, statements: Sequence[Statement]) -> list[str]:
         return [line for statement in statements for line in self._statement(statement)]
@@ -196,16 +180,10 @@ class FunctionPrinter:
         return [f"{self.unit.macro('WATCH')}();", *lines, f"{self.unit.macro('WATCHED')}(status);"]
 
     def _assign(self, assign: Assign) -> list[str]:
-        target, value, parts = assign.target, assign.value, schedule([assign.value])
-        if assign.reduce:
-            nest = Nest(target.size, value.size // target.size)
-            target = target.at(np.repeat(np.arange(nest.rows), nest.width))
-        else:
-            positions = [target.positions, *(expr.data.positions for expr in parts if expr.op == "load")]
-            nest = Nest.fitting(value.size, positions, [e.data for e in parts if e.op == "literal" and len(e.data) > 1])
-        printer = ElementPrinter(self.scope, assign.label, nest, value)
-        operations = 2 + sum(expr.op != "literal" for expr in parts)
-        destination = printer.element(target, writing=True)
+        target, loop = assign.target, self.unit.constants.loops[self.function, assign]
+        nest, printer = loop.nest, ElementPrinter(self.scope, loop, assign.value)
+        operations = 2 + sum(expr.op != "literal" for expr in schedule([assign.value]))
+        destination = printer.destination(target)
         if assign.reduce:
             kind, start, combined = self._reduction(assign, printer.text)
             turn = self._loop("j", nest.width, operations, [*printer.lines, f"total = {combined};"])
@@ -234,8 +212,8 @@ class FunctionPrinter:
     def _dense(self, dense: Dense) -> list[str]:
         product, plan, size = dense.product, dense.product.plan, dense.target.size
         inner = Scope(self.unit, self.function)
-        printer = ElementPrinter(inner, dense.label, Nest(size, 1), dense.value)
-        body = [*printer.lines, _stored(printer.element(dense.target, writing=True), printer.text, dense.target.buffer)]
+        printer = ElementPrinter(inner, self.unit.constants.loops[self.function, dense], dense.value)
+        body = [*printer.lines, _stored(printer.destination(dense.target), printer.text, dense.target.buffer)]
         if plan.kernel.dtype == "int32":
             self.unit.helpers.add("multiply_high")
         shape = {"plan": plan, "inputs": product.source.size, "outputs": size}

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from ...firmware_templates import render
 from ..kalman import fixed, floating
 from ..kalman import settings as layout
 from ..lowered import blob
+from ..lowered.constants import CRC_NIBBLES, kalman_tables
 from ..lowered.statements import KalmanPredict, KalmanUpdate, Transfer
 from .expressions import Scope
 from .text import C_TYPES, number
 from .unit import Unit
 
 MOST_UNROLLED_UNKNOWNS = 12
-CRC_POLYNOMIAL = 0xEDB88320
 
 
 def no_sample(sample: str, dtype: str) -> str:
@@ -33,55 +30,37 @@ def _define(unit: Unit, template: str, **values: Any) -> None:
 
 def kalman_call(scope: Scope, call: KalmanUpdate | KalmanPredict) -> str:
     unit, settings, scaling = scope.unit, call.settings, call.scaling
-
-    def table(label: str, values: Sequence[int], needed: object = True) -> str:
-        return unit.table(label, np.array(values)) if needed else ""
-
     kind, arithmetic = "update" if isinstance(call, KalmanUpdate) else "predict", "fixed" if scaling else "float"
     name = unit.name("kalman", kind)
     small = settings.size <= MOST_UNROLLED_UNKNOWNS and not unit.lowered.compact
     values: dict[str, Any] = {"name": name, "settings": settings, "scaling": scaling, "small": small}
     values |= {"layout": layout, "fixed": fixed, "floating": floating, "real": partial(number, real=True)}
+    values |= dict.fromkeys(["pattern", "blocks", "skipped", "boundaries"], "")
+    values |= {key: unit.constant(table) for key, table in kalman_tables(call).items()}
     unit.helpers.update(["UNROLL", *["RESTRICT"] * (not scaling)])
     if scaling:
         unit.helpers.update(["min", "max"])
-        _define(unit, "kalman_loops_fixed.c.j2", inverse_roots=unit.table("inverse roots", fixed.INVERSE_ROOTS))
+        _define(unit, "kalman_loops_fixed.c.j2", inverse_roots=values["inverse_roots"])
     if isinstance(call, KalmanPredict):
         refs = [call.factors, call.jacobian, call.workspace]
-        noise = fixed.noise_codes(call.settings, scaling) if scaling else floating.noise_variances(call.settings)
-        values["noise"] = unit.table("process noise", noise if scaling else noise.astype(np.float32))
-        values["pattern"] = table("pattern", call.settings.pattern, not all(call.settings.pattern))
     else:
         refs = [call.factors, call.jacobian, call.innovations, call.correction, call.workspace]
-        blocks, skipped = call.settings.blocks, call.settings.leading_zeros
+        blocks = call.settings.blocks
         values |= {"small": small and len(blocks) == 1, "samples": "", "missing": ""}
-        values["blocks"] = table("blocks", blocks, len(blocks) > 1)
-        values["skipped"] = table("leading zeros", skipped, any(skipped))
-        values["boundaries"] = table("phases", call.settings.boundaries, call.settings.drift)
         if call.samples:
             refs.append(call.samples)
             dtype = call.samples.buffer.dtype
             values |= {"samples": f", const {C_TYPES[dtype]} *samples", "missing": no_sample("samples[m]", dtype)}
-        if scaling:
-            values["jacobian_bits"] = table("jacobian bits", scaling.jacobian)
-            values["innovation_bits"] = table("innovation bits", scaling.innovations)
-        elif call.settings.drift or not values["small"]:
+        if not scaling and (call.settings.drift or not values["small"]):
             _define(unit, "kalman_loops_float.c.j2", largest=max(blocks))
         scope.used.add("status")
     _define(unit, f"kalman_{kind}_{arithmetic}.c.j2", **values)
     return f"{'*status |= ' * (kind == 'update')}{name}({', '.join(map(scope.pointer, refs))});"
 
 
-def _crc_nibbles() -> list[int]:
-    words = list(range(16))
-    for _ in range(4):
-        words = [word >> 1 ^ CRC_POLYNOMIAL * (word & 1) for word in words]
-    return words
-
-
 def transfer_lines(scope: Scope, transfer: Transfer) -> list[str]:
     p, last, saving = scope.unit.prefix, transfer.blob.size - 1, transfer.blob.kind == "result"
-    _define(scope.unit, "saving.c.j2", nibbles=_crc_nibbles())
+    _define(scope.unit, "saving.c.j2", nibbles=CRC_NIBBLES.data)
     scope.used.add("blob")
     marks = [(f"blob[{k}]", f"0x{word:X}u") for k, word in enumerate(blob.header(transfer))]
     marks.append((f"blob[{last}]", f"{p}_checksum(blob, {last})"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -58,6 +59,14 @@ def number(value: float | np.number, real: bool) -> str:
     if real:
         return f"{np.float32(value)!s}f"
     return "INT32_MIN" if value == -(2**31) else str(int(value))
+
+
+def linear_text(start: int, terms: Sequence[tuple[str, int]]) -> str:
+    parts = [(step, name if abs(step) == 1 else f"{abs(step)} * {name}") for name, step in terms if step]
+    parts = [*parts, (start, str(abs(start)))] if start or not parts else parts
+    parts.sort(key=lambda part: part[0] < 0)
+    text = " ".join(f"{'-' if sign < 0 else '+'} {part}" for sign, part in parts)
+    return text[2:] if text[0] == "+" else f"-{text[2:]}"
 
 
 def initializer(values: Array) -> list[str]:

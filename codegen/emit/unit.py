@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from ..graph import Array
+from ..lowered.constants import Constants, content_of
 from ..lowered.statements import Buffer, Lowered
 from ..targets import TARGETS
 from .text import C_TYPES, Namer, identifier, initializer
@@ -24,6 +22,8 @@ class Table:
 class Unit:
     def __init__(self, lowered: Lowered, prefix: str) -> None:
         self.lowered, self.prefix, self.target = lowered, prefix, TARGETS[lowered.target]
+        self.constants = Constants(lowered)
+        self._lowered_tables = set(map(content_of, self.constants.tables))
         self.functions: list[str] = []
         self.helpers: set[str] = set()
         self.kernels: set[tuple[str, int]] = set()
@@ -44,19 +44,12 @@ class Unit:
         """The type that a pointer into the buffer points to. On the AVR, constants are in another address space."""
         return f"const {f'{self.prefix.upper()}_FLASH ' * (buffer.kind == 'constant')}{C_TYPES[buffer.dtype]}"
 
-    def constant(self, buffer: Buffer) -> str:
-        assert buffer.data is not None
-        return self._table(buffer.name, buffer.data)
-
-    def table(self, label: str, values: Array) -> str:
-        """Constants of an expression, in the narrowest type that holds them."""
-        if values.dtype != np.float32:
-            values = values.astype(np.int16 if values.min() >= -32768 and values.max() < 32768 else np.int32)
-        return self._table(label, values)
-
-    def _table(self, label: str, values: Array) -> str:
-        key = values.dtype.name, values.tobytes()
+    def constant(self, table: Buffer) -> str:
+        """The C name of a table."""
+        key = content_of(table)
+        assert table.data is not None
+        assert key in self._lowered_tables, f"'{table.name}' would be neither counted nor verified"
         if key not in self.tables:
-            name = self.name("table", label)
-            self.tables[key] = Table(name, C_TYPES[key[0]], len(values), initializer(values), key[0] == "int16")
+            name = self.name("table", table.name)
+            self.tables[key] = Table(name, C_TYPES[key[0]], table.size, initializer(table.data), key[0] == "int16")
         return self.tables[key].name
