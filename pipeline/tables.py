@@ -1,4 +1,4 @@
-"""Compares the weights and tables in the C with the stored ones.
+"""Compares the tables in the C with the lowered program's.
 
 No set of inputs is sure to show a change in every weight, since its neuron may seldom fire.
 """
@@ -10,16 +10,15 @@ import re
 import numpy as np
 
 from ..codegen.graph import Array
-from ..codegen.lowered.statements import Buffer, Dense, Lowered, flattened
+from ..codegen.lowered.constants import Constants
+from ..codegen.lowered.statements import Buffer, Lowered
+from .c_text import TABLE, code_of, value_of
 from .checks import Check
-
-_COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
-_TABLE = re.compile(r"(\w+)\s*\[\s*\d+\s*\][\w\s]*=\s*\{([^{}]*)\}")
 
 
 def check_tables(lowered: Lowered, source: str) -> Check:
-    found = {name: _numbers(text) for name, text in _TABLE.findall(_COMMENT.sub(" ", source))}
-    stored = _emitted(lowered)
+    found = {name: _numbers(text) for name, text in TABLE.findall(code_of(source))}
+    stored = Constants(lowered).tables
     for buffer in stored:
         assert buffer.data is not None
         alike = {name: values for name, values in found.items() if len(values) == buffer.size}
@@ -38,15 +37,8 @@ def _as_stored(values: Array, buffer: Buffer) -> Array:
 
 
 def _numbers(text: str) -> Array:
-    items = text.replace("INT32_MIN", str(-(2**31))).replace("f", "").replace(",", " ").split()
+    items = re.sub(r"-\s+", "-", text).replace("INT32_MIN", str(-(2**31))).replace(",", " ").split()
     try:
-        return np.array(items, np.float64)
-    except ValueError:  # not a table of weights
+        return np.array([value_of(item) for item in items], np.float64)
+    except ValueError:  # not a table of numbers
         return np.zeros(0)
-
-
-def _emitted(lowered: Lowered) -> list[Buffer]:
-    """A bias that lies among its layer's weights needs no table of its own."""
-    layers = (s for function in lowered.all_functions() for s in flattened(function.body) if isinstance(s, Dense))
-    inside = {layer.product.bias for layer in layers if layer.product.plan.bias_first}
-    return [buffer for buffer in lowered.buffers("constant") if buffer not in inside]

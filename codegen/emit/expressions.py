@@ -104,7 +104,9 @@ class ElementPrinter:
         if expr.op == "lookup":
             return f"{'(int32_t)' * (expr.data.dtype == 'int16')}{self._lookup(expr)}"
         if expr.op == "load":
-            return f"{'(int32_t)' * (expr.data.buffer.dtype == 'int16')}{self._element(expr.data, self.loop.loads[expr])}"
+            return (
+                f"{'(int32_t)' * (expr.data.buffer.dtype == 'int16')}{self._element(expr.data, self.loop.loads[expr])}"
+            )
         if len(expr.data) > 1:
             return f"{'(int32_t)' * (not expr.real)}{self._entry(self.loop.literals[expr])}"
         if expr.real and np.isnan(expr.data[0]):
