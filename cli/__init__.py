@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import checks, compile, demo, design, firmware, fit, simulate
+from . import checks, compile, convert, demo, design, firmware, fit, simulate
 
 app = typer.Typer(
     help="Neural controllers that keep learning on a microcontroller.",
@@ -17,6 +17,7 @@ app.command("demo")(demo.demo)
 app.command("compile")(compile.compile_command)
 app.command("verify")(checks.verify)
 app.command("bench")(checks.bench)
+app.command("convert")(convert.convert)
 app.command("firmware")(firmware.firmware)
 app.command("fit")(fit.fit)
 app.command("simulate")(simulate.simulate)

@@ -3,6 +3,7 @@
 from .benching import bench
 from .build import Build
 from .compiling import compile_model
+from .conversion import convert_weights
 from .firmware import Firmware, build_firmware
 from .gate import Budget, assert_verified, verify
 from .options import Options
@@ -19,6 +20,7 @@ __all__ = [
     "bench",
     "build_firmware",
     "compile_model",
+    "convert_weights",
     "replay",
     "simulate",
     "verify",

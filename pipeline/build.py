@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from ..codegen import InputError, Program, to_onnx
+from ..codegen import InputError, Program
 from ..codegen.emit import checked_prefix
 from ..codegen.graph import Array
-from ..codegen.lowered.blob import saved_weights
+from ..codegen.lower import Analysis
 from ..codegen.lowered.statements import Lowered
 from ..codegen.lowered.stored import from_stored, to_stored
 from ..runtime.board import BAUD, TIMEOUT, BoardRunner
@@ -32,6 +32,7 @@ from .options import Options
 from .packages import checked_packages, package_files
 from .prepare import prepare
 from .report import report_page
+from .saved_weights import learned_model
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,8 +60,11 @@ class Build:
     @cached_property
     def program(self) -> Program:
         """A loaded build reads its model again for this."""
-        options = Options(**self.options)
-        return prepare(onnx.load_model_from_string(self.model), options).analysis.program
+        return self.analysed().program
+
+    def analysed(self, **changes: Any) -> Analysis:
+        """The model, read again with the build's options but for the given ones."""
+        return prepare(onnx.load_model_from_string(self.model), Options(**self.options | changes)).analysis
 
     @cached_property
     def image(self) -> Image | None:
@@ -95,8 +99,7 @@ class Build:
 
     def learned_model(self, blob: bytes) -> onnx.ModelProto:
         """The network with the weights that NAME_save wrote on a device."""
-        states = [state for state in self.program.states if state.data.role == "weights"]
-        return to_onnx(self.program, dict(zip(states, saved_weights(self.lowered, blob), strict=True)))
+        return learned_model(self, blob)
 
     def save(self, folder: str | Path, plots: Mapping[str, Figure] | None = None) -> list[Path]:
         """Write the folder whole, or leave it as it was. `plots` are for the report, by caption.

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import zlib
-
 import numpy as np
 
-from .. import operations as op
 from ..graph import Interval
 from ..kalman.fixed import CORRECTION_BITS, ONE
 from ..lowered.blob import HEADER_WORDS
 from ..lowered.scalar import literal
-from ..lowered.statements import Buffer, Function, Publish, Ref, Transfer
+from ..lowered.statements import Buffer, Function, Meaning, Publish, Ref, Transfer
 from ..programs import Signal
+from .blob_identity import blob_identity
 from .context import Context
 from .fixed import WIDE
 from .formats import Format
@@ -67,22 +65,17 @@ def services(context: Context, frozen: Ref, publish: Publish) -> dict[str, Funct
 
     members = tuple(ref.buffer for _, ref, _ in kept)
     scales = tuple(float(held.scale[0]) for signal, _, held in kept if signal.role == "weights")
+    meanings = tuple(_meaning(held) for _, _, held in kept)
+    identity = blob_identity(context.analysis.program, [signal for signal, _, _ in kept], members, meanings)
     size = HEADER_WORDS + sum(member.size for member in members) + 1
     blobs = {"save": Buffer("blob", "uint32", size, "result"), "restore": Buffer("blob", "uint32", size, "argument")}
     for name, blob in blobs.items():
-        writers[name].body.append(Transfer(name, blob, members, scales, _identity(context)))
+        writers[name].body.append(Transfer(name, blob, members, scales, identity, meanings))
     writers["restore"].body.append(publish)
     return {name: writer.finish([blobs[name]] if name in blobs else []) for name, writer in writers.items()}
 
 
-def _identity(context: Context) -> int:
-    """A hash of the whole program, its factory values and its arithmetic."""
-    identity = zlib.crc32(context.adaptive_dtype.encode())
-    for node in (node for entry in context.analysis.program.entries.values() for node in entry.nodes):
-        numbers = node.data if node.operation is op.DENSE else [node.data] if node.operation is op.CONSTANT else []
-        if node.operation is op.VARIABLE:
-            numbers = [*(node.data.range or ()), *([] if node.data.initial is None else [node.data.initial])]
-        kind = repr(node.data) if node.operation.opaque else getattr(node.data, "name", node.operation.name)
-        for text in f"{kind} {node.size}".encode(), *(values.astype("<f4").tobytes() for values in numbers):
-            identity = zlib.crc32(text, identity)
-    return identity
+def _meaning(held: Format) -> Meaning:
+    limits = held.limits or np.array([[-np.inf], [np.inf]])
+    arrays = (np.asarray(values, np.float64) for values in (held.scale, held.offset, *limits))
+    return Meaning(*(values[:1] if np.all(values == values[0]) else values for values in arrays))

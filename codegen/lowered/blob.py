@@ -43,14 +43,18 @@ def fault(transfer: Transfer, words: Array) -> str | None:
     return None
 
 
-def saved_weights(lowered: Lowered, blob: bytes) -> list[Array]:
-    """The weights of each learned layer, as reals."""
+def transfer_of(lowered: Lowered) -> Transfer:
     if "save" not in lowered.functions:
         raise InputError("this build does not learn, so no blob belongs to it. Use the build made with --learn.")
-    transfer = lowered.functions["save"].body[0]
-    assert isinstance(transfer, Transfer)
+    return next(statement for statement in lowered.functions["save"].body if isinstance(statement, Transfer))
+
+
+def saved_members(transfer: Transfer, blob: bytes) -> list[Array]:
+    """The words of each member of a blob that a device wrote."""
     words = np.frombuffer(blob, "<u4", len(blob) // 4).astype(np.uint32)
-    if cause := fault(transfer, words):
+    cause = fault(transfer, words)
+    if not cause and not all(np.isfinite(member).all() for member in unpack(transfer, words)):
+        cause = "it holds a NaN or an infinity"
+    if cause:
         raise InputError(f"the blob cannot be used: {cause}. Give all that this build's save function wrote.")
-    members = zip(unpack(transfer, words), transfer.scales, strict=False)
-    return [codes.astype(np.float64) * scale for codes, scale in members]
+    return unpack(transfer, words)

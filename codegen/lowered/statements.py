@@ -229,6 +229,19 @@ class Unfrozen:
 
 
 @dataclass(frozen=True, eq=False)
+class Meaning:
+    """What the words of one member of a blob stand for: value = scale * word + offset, for words from low to high.
+
+    Each array has a figure for every word, or one for all.
+    """
+
+    scale: Array
+    offset: Array
+    low: Array
+    high: Array
+
+
+@dataclass(frozen=True, eq=False)
 class Transfer:
     """Copy the members to a blob that is a result, or from one that is an argument, unless it is torn or foreign."""
 
@@ -236,7 +249,8 @@ class Transfer:
     blob: Buffer
     members: tuple[Buffer, ...]
     scales: tuple[float, ...]  # of the first members, which are the weights
-    identity: int  # of the model and its formats
+    identity: int  # a CRC-32 of the blob's description
+    meanings: tuple[Meaning, ...] = ()  # of each member; 0.1.0 stored none
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,17 +4,58 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, get_args
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from ..graph import Array
 from ..kalman import Measurement, Transition
 from ..kalman.fixed import Scaling
-from .statements import Buffer, Call, Expr, Function, Lowered, Plan, Port, Product, Ref, Statement
+from . import statements
+from .statements import Lowered
 
-_RECORDS = (Buffer, Call, Expr, Function, Lowered, Plan, Port, Product, Ref, *get_args(Statement))
-_KINDS = {record.__name__: record for record in (*_RECORDS, Measurement, Scaling, Transition)}
+# The stored name of each record, its class, and the stored names of its fields. Stored names never change: after
+# renaming an attribute, write "stored_name=attribute". A new field needs a default, for the folders that lack it.
+RECORDS: dict[str, tuple[type, str]] = {
+    "Assign": (statements.Assign, "label target value reduce"),
+    "Buffer": (statements.Buffer, "name dtype size kind data signal"),
+    "Call": (statements.Call, "name inputs outputs encoders decoder"),
+    "Dense": (statements.Dense, "label target value product workspace"),
+    "Expr": (statements.Expr, "op operands size real data"),
+    "Function": (statements.Function, "name parameters body places"),
+    "KalmanPredict": (statements.KalmanPredict, "label settings scaling factors jacobian workspace"),
+    "KalmanUpdate": (
+        statements.KalmanUpdate,
+        "label settings scaling factors jacobian innovations correction workspace samples",
+    ),
+    "Lowered": (Lowered, "target calls functions sample_time compact"),
+    "Meaning": (statements.Meaning, "scale offset low high"),
+    "Measurement": (Measurement, "blocks leading_zeros drift gate patience longest_step"),
+    "Plan": (statements.Plan, "kernel_name rows unroll bias_first"),
+    "Port": (statements.Port, "dtype names units scale offset low high"),
+    "Product": (statements.Product, "source weights bias plan"),
+    "Publish": (statements.Publish, "label function"),
+    "Ref": (statements.Ref, "buffer positions strides"),
+    "Repeat": (statements.Repeat, "label counter count body"),
+    "Require": (statements.Require, "label source"),
+    "Scaling": (Scaling, "jacobian innovations short_products"),
+    "Select": (statements.Select, "label index counter cases"),
+    "Transfer": (statements.Transfer, "label blob members scales identity meanings"),
+    "Transition": (Transition, "noise pattern"),
+    "Unfrozen": (statements.Unfrozen, "label flag"),
+}
+
+
+@cache
+def stored_form(record: type) -> tuple[str, dict[str, str]]:
+    """A class's stored name, and the attribute behind each stored field."""
+    kept = {field.name for field in dataclasses.fields(record) if field.metadata.get("stored", True)}
+    for name, (listed, fields) in RECORDS.items():
+        attributes = {field.split("=")[0]: field.split("=")[-1] for field in fields.split()}
+        if listed is record and set(attributes.values()) == kept:
+            return name, attributes
+    raise NotImplementedError(f"RECORDS in {__name__} must list {record.__name__} with the fields {sorted(kept)}")
 
 
 def to_stored(lowered: Lowered) -> tuple[list[Any], dict[str, Array]]:
@@ -32,8 +73,8 @@ def to_stored(lowered: Lowered) -> tuple[list[Any], dict[str, Array]]:
             return {"array": [dtype, start, len(value)]}
         if dataclasses.is_dataclass(value):
             if id(value) not in numbers:
-                kept = [f.name for f in dataclasses.fields(value) if f.metadata.get("stored", True)]
-                records.append([type(value).__name__, {name: store(getattr(value, name)) for name in kept}])
+                kind, attributes = stored_form(value.__class__)
+                records.append([kind, {name: store(getattr(value, attributes[name])) for name in attributes}])
                 numbers[id(value)] = len(records) - 1
             return {"record": numbers[id(value)]}
         if isinstance(value, dict):
@@ -60,7 +101,9 @@ def from_stored(records: list[Any], arrays: Mapping[str, Array]) -> Lowered:
         return value
 
     for kind, fields in records:
-        built.append(_KINDS[kind](**{name: restore(value) for name, value in fields.items()}))
+        record = RECORDS[kind][0]
+        attributes = stored_form(record)[1]
+        built.append(record(**{attributes[name]: restore(value) for name, value in fields.items()}))
     if not isinstance(built[-1], Lowered):
         raise TypeError("the last record is not a program")
     return built[-1]

@@ -1,11 +1,12 @@
 """What version 0.1.0 wrote. These files are never regenerated."""
 
-import numpy as np
-import onnx
-import pytest
-from support import ROOT, UNIT, mlp
+from dataclasses import is_dataclass, make_dataclass
 
-from trimtab.codegen import Status
+import numpy as np
+import pytest
+from support import ROOT
+
+from trimtab.codegen.lowered import statements, stored
 from trimtab.pipeline import Build, compile_model, simulate, verify
 
 STORED = ROOT / "tests/stored"
@@ -21,19 +22,21 @@ def test_a_folder_verifies_and_can_be_saved_again(folder, tmp_path):
     assert "Passed." in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
-def test_saved_weights_restore_in_a_new_compile_of_the_model():
-    old, blob = Build.load(STORED / "learner1"), (STORED / "learner1/blob.bin").read_bytes()
-    device = compile_model(onnx.load_model_from_string(old.model), **old.options).host()
-    assert device.restore(blob) == Status.OK
-    inputs = np.array([[0.5, -0.5], [-0.7, 0.2]])
-    np.testing.assert_allclose(device.step(inputs), 0.3 * inputs[:, :1], atol=0.02)  # what it had been taught
+def test_every_lowered_record_has_stored_names_for_all_its_fields():
+    found = [value for value in vars(statements).values() if isinstance(value, type) and is_dataclass(value)]
+    for record in set(found) - {statements.Kernel}:
+        assert stored.RECORDS[stored.stored_form(record)[0]][0] is record
 
 
-@pytest.mark.parametrize(("learn", "identity"), [("ekf", 1161813536), ("momentum", 3218658646), ("window", 2698910831)])
-def test_every_learner_still_accepts_its_saved_weights(learn, identity):
-    """The third word of a blob, as 0.1.0 wrote it for this model. It changes with the learner's graph."""
-    blob = compile_model(mlp([2, 3, 2]), ranges=UNIT, learn=learn).host().save()
-    assert np.frombuffer(blob, "<u4")[2] == identity
+def test_a_record_and_its_fields_may_be_renamed(monkeypatch):
+    renamed = make_dataclass("FrozenGuard", ["label", "frozen_flag"], frozen=True, eq=False)
+    with pytest.raises(NotImplementedError, match="must list FrozenGuard"):
+        stored.stored_form(renamed)
+    monkeypatch.setitem(stored.RECORDS, "Unfrozen", (renamed, "label flag=frozen_flag"))
+    lowered = Build.load(STORED / "learner1").lowered
+    assert lowered.functions["learn"].body[0].frozen_flag.buffer.name == "frozen"
+    written = [set(fields) for kind, fields in stored.to_stored(lowered)[0] if kind == "Unfrozen"]
+    assert written == [{"label", "flag"}]
 
 
 def test_a_fitted_model_compiles_and_simulates(tmp_path):
