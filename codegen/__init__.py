@@ -19,6 +19,7 @@ from .builder import (
 )
 from .calling import call
 from .choosing import row, switch, with_row
+from .derive import jacobian
 from .errors import CheckError, InputError
 from .functions import (
     arccos,
@@ -83,6 +84,7 @@ __all__ = [
     "gelu",
     "input",
     "interp",
+    "jacobian",
     "leaky_relu",
     "load_model",
     "log",

@@ -43,11 +43,11 @@ class Value:
         op.check_size(positions.size)
         return Value(op.take(self.node, positions), positions.shape)
 
-    def reshape(self, *shape: int) -> Value:
-        return self.rearranged(lambda a: a.reshape(shape))
+    def reshape(self, *shape: int | Sequence[int]) -> Value:
+        return self.rearranged(lambda a: a.reshape(*shape or [()]))  # type: ignore[arg-type]
 
-    def transpose(self, *axes: int) -> Value:
-        return self.rearranged(lambda a: a.transpose(*axes))
+    def transpose(self, *axes: int | Sequence[int]) -> Value:
+        return self.rearranged(lambda a: a.transpose(*axes))  # type: ignore[arg-type]
 
     def __getitem__(self, key: Any) -> Value:
         return self.rearranged(lambda a: a[key])

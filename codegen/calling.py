@@ -9,17 +9,14 @@ from . import operations as op
 from .builder import Operand, Value, lift
 from .errors import InputError
 from .functions import clip
-from .graph import Interval, Loop, Node, named, schedule
+from .graph import Interval, Loop, Node, dependents, named, schedule
 from .programs import Program
 
 
 def substituted(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """The same functions of other values. Their loops are copied, so that one copy may feed another."""
     new, nodes = dict(replacements), schedule(roots)
-    changed = set(replacements)
-    for node in nodes:
-        if not changed.isdisjoint(node.operands):
-            changed.add(node)
+    changed = dependents(nodes, replacements)
     copies: dict[Loop, Loop] = {
         node.data: replace(node.data) for node in nodes if node.operation is op.LOOP and node in changed
     }

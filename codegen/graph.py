@@ -17,6 +17,10 @@ Array = NDArray[Any]
 _label: ContextVar[str] = ContextVar("label", default="")
 
 
+class NodeName(str):
+    """A label that nobody chose as a scope, such as an ONNX node's. Arithmetic under it starts no layer."""
+
+
 @contextmanager
 def named(label: str) -> Iterator[None]:
     """Give a name to whatever is built inside, for reports, errors and the C."""
@@ -129,6 +133,15 @@ def schedule(roots: Iterable[Vertex]) -> list[Vertex]:
             pending.append((node, True))
             pending.extend((operand, False) for operand in reversed(node.operands))
     return list(order)
+
+
+def dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+    """The sources, and those of the scheduled nodes that are computed from any of them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.operands):
+            found.add(node)
+    return found
 
 
 def users_of(nodes: Iterable[Node]) -> dict[Node, list[Node]]:

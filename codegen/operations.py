@@ -151,7 +151,19 @@ class Window(NamedTuple):
         return np.asarray(self.positions + self.stride * np.arange(self.loop.count)[:, None])
 
 
-WINDOW = Operation("window", bounds=lambda node, x: x.at(node.data.every_position().ravel()).merged_rows(node.size))
+def _window_pullback(node: Node, g: Node) -> list[Node]:
+    """A window that moves the other way, over the cotangent padded with zeros."""
+    (loop, positions, stride), size = node.data, node.operands[0].size
+    travel = stride * (loop.count - 1)
+    padded = _scatter_add(g, positions + max(travel, 0), size + abs(travel))
+    return [make(WINDOW, [padded], size, Window(loop, np.arange(size) + max(travel, 0), -stride))]
+
+
+WINDOW = Operation(
+    "window",
+    bounds=lambda node, x: x.at(node.data.every_position().ravel()).merged_rows(node.size),
+    pullback=_window_pullback,
+)
 
 
 class Affine(NamedTuple):

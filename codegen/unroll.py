@@ -2,22 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 
 from . import operations as op
-from .graph import Node, named, schedule
+from .graph import Node, dependents, named, schedule
 from .programs import Entry
 
 
 def unrolled(entry: Entry) -> Entry:
-    def expand(old: Node, node: Node) -> Node:
-        if node.operation is op.LOOP:
-            return _written_out(node)
-        if node.operation is op.PART and old.operands[0].operation is op.LOOP:
-            return op.take(node.operands[0], np.arange(node.data.span.start, node.data.span.stop))
-        return node
+    return entry.rewritten(_expanded)
 
-    return entry.rewritten(expand)
+
+def unrolled_between(variables: Collection[Node], output: Node) -> Node:
+    """The same value, with no loop on the way to it from the variables."""
+    nodes = schedule([output])
+    varying = dependents(nodes, variables)
+    loops = {node.data for node in varying if node.operation is op.LOOP}
+    # Each use of a loop's iteration goes with it, and so do the inner loops that those feed.
+    while inner := {node.data for node in nodes if node.operation is op.LOOP and node.loops & loops} - loops:
+        loops |= inner
+    new: dict[Node, Node] = {}
+    for node in nodes:
+        operands = tuple(new.get(operand, operand) for operand in node.operands)
+        if node not in variables and (operands != node.operands or (node.operation is op.LOOP and node.data in loops)):
+            with named(node.label):
+                new[node] = _expanded(node, op.rebuild(node, operands))
+    return new.get(output, output)
+
+
+def _expanded(old: Node, node: Node) -> Node:
+    if node.operation is op.LOOP:
+        return _written_out(node)
+    if node.operation is op.PART and old.operands[0].operation is op.LOOP:
+        return op.take(node.operands[0], np.arange(node.data.span.start, node.data.span.stop))
+    return node
 
 
 def _written_out(node: Node) -> Node:

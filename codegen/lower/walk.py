@@ -147,6 +147,8 @@ class Lowering(ABC):
     def _must_hold(self, node: Node) -> bool:
         if not node.operands:
             return node.operation is op.VARIABLE and self._is_reused(node)
+        if node in self.context.analysis.layers.ends and not self.adapts:
+            return True
         return self._is_reused(node) or any(self._chain.get(operand, 0) >= LONGEST_CHAIN for operand in node.operands)
 
     def _is_reused(self, node: Node) -> bool:

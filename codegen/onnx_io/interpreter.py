@@ -12,7 +12,7 @@ import onnx
 from .. import builder as tt
 from ..builder import Value
 from ..errors import InputError
-from ..graph import Array, named
+from ..graph import Array, NodeName, named
 from ..operations import check_size, is_constant
 from .converters import CONVERTERS
 from .node import OnnxNode, Tensor
@@ -62,7 +62,7 @@ class Interpreter:
         for proto in graph.node:
             label = _label(proto)
             try:
-                with named(label), np.errstate(all="ignore"):
+                with named(NodeName(label)), np.errstate(all="ignore"):
                     results = self._node(proto)
             except InputError as error:
                 raise InputError(f"node '{label}' ({proto.op_type}): {error}") from None

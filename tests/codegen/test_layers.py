@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+import trimtab.codegen as tt
+from trimtab.pipeline import compile_model
+
+X = tt.input("x", 4, low=-1, high=1)
+WEIGHTS = np.random.default_rng(0).normal(size=(4, 4))
+
+
+def layers_of(build):
+    return {layer["name"]: layer for layer in build.report["layers"]}
+
+
+@pytest.mark.parametrize("precision", ["auto", "float32"])
+@pytest.mark.parametrize("before", [lambda x: x * x + x, lambda x: x @ WEIGHTS], ids=["arithmetic", "dense"])
+def test_named_arithmetic_is_a_layer_of_the_report_and_a_function_of_the_c(before, precision):
+    wanted = before(X)
+    with tt.named("limiter"):
+        limited = tt.clip(wanted, -0.5, 0.5)
+    with tt.named("mixer"):
+        mixed = limited * X
+    build = compile_model(tt.program([X], {"y": mixed + X}), name="law", precision=precision)
+    for name in "limiter", "mixer":
+        assert layers_of(build)[name]["cycles"] > 0
+        assert f"law_layer_{name}(" in build.sources["law.c"]
+
+
+def test_activations_and_imported_nodes_stay_with_their_dense_layer():
+    with tt.named("hidden"):
+        sums = X @ WEIGHTS
+    with tt.named("activation"):
+        program = tt.program([X], {"y": tt.tanh(sums)})
+    assert list(layers_of(compile_model(program))) == ["(inputs)", "hidden", "(outputs)"]
+    imported = tt.to_onnx(tt.program([X], {"y": tt.clip(tt.tanh(sums) * X, -0.5, 0.5)}))
+    assert len(layers_of(compile_model(imported))) == 3
+
+
+def test_shapes_and_axes_may_be_tuples():
+    assert X.reshape((2, 2)).shape == X.reshape([2, -1]).transpose((1, 0)).shape == X.reshape(2, 2).shape == (2, 2)
+    assert X[:1].reshape(()).shape == ()
