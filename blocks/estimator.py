@@ -44,13 +44,13 @@ def with_estimator(
     sensors: Mapping[str, ArrayLike],
     *,
     gate: float = 5.0,
-    patience: int = 8,
+    patience: int = 2,
 ) -> Program:
     """Adds `predict` and `update`; `step` stays the model itself.
 
     `sensors` names the outputs or unknowns that are measured, with the standard deviation of each one's noise.
     A measurement more than `gate` deviations from its prediction is refused (0 takes them all). When one sensor
-    is refused more than `patience` times in a row, the covariance opens to its bound.
+    is refused more than `patience` times in a row, the plant has changed, and the covariance opens to its bound.
     """
     if not (unknowns and sensors):
         raise InputError("an estimator needs at least one unknown and one sensor.")

@@ -155,3 +155,44 @@ def test_bad_settings_are_refused_with_a_remedy(unknowns, sensors, words):
     x = tt.input("x", 2, low=-1, high=1)
     with pytest.raises(InputError, match=words):
         with_estimator(tt.program([x], {"y": x[0] * x[1]}), unknowns, sensors)
+
+
+def loaded_tank(substeps=0, **options):
+    level, load, pump = (tt.input(name, low=-10, high=10) for name in ("level", "load", "pump"))
+
+    def advanced(x, duration):
+        return x + duration * (pump + load - 0.5 * x - 0.2 * tt.sin(x))
+
+    following = advanced(level, 0.1)
+    if substeps:
+        (following,), _ = tt.loop(substeps, lambda _, x: ([advanced(x[0], 0.1 / substeps)], []), [level])
+    unknowns = {"level": Unknown(next="next", drift=1e-3), "load": Unknown(drift=0.01)}
+    return with_estimator(tt.program([level, load, pump], {"next": following}), unknowns, {"level": 0.02}, **options)
+
+
+def tank_run(runner, loads, spikes=()):
+    """The estimates of the load, and the samples that were refused."""
+    rng, level, results = np.random.default_rng(0), 0.0, []
+    for step, load in enumerate(loads):
+        level += 0.1 * (load - 0.5 * level - 0.2 * np.sin(level))
+        results.append(advance(runner, 0.0, [rng.normal(level, 0.02) + 5 * (step in spikes)]))
+    refused = [step for step, result in enumerate(results) if result.status & Status.OUTLIER]
+    return np.array([result.outputs[1] for result in results]), refused
+
+
+@pytest.mark.parametrize(("target", "substeps"), [("cortex-m4f", 0), ("cortex-m0plus", 0), ("cortex-m0plus", 4)])
+def test_a_step_of_a_disturbance_is_followed_and_spikes_are_not(target, substeps):
+    made = compile_model(loaded_tank(substeps), target=target)
+    for size in 0.5, 1, 3:
+        loads = np.repeat([0, size], 100)
+        estimates, refused = tank_run(made.host(), loads, spikes=(50, 70, 71))
+        assert refused[:3] == [50, 70, 71] and np.abs(estimates[40:100]).max() < 0.06
+        assert len(refused[3:]) <= 3
+        ungated, _ = tank_run(ReferenceRunner(loaded_tank(gate=0)), loads)
+        assert np.abs(estimates - loads)[100:].sum() < 1.25 * np.abs(ungated - loads)[100:].sum()
+    np.testing.assert_equal(tank_run(made.exact(), loads[90:120]), tank_run(made.host(), loads[90:120]))
+
+
+def test_patience_rides_out_a_long_glitch():
+    estimates, refused = tank_run(compile_model(loaded_tank(patience=20)).host(), np.zeros(100), range(50, 65))
+    assert refused == list(range(50, 65)) and np.abs(estimates[40:]).max() < 0.06
