@@ -44,10 +44,10 @@ class Value:
         return Value(op.take(self.node, positions), positions.shape)
 
     def reshape(self, *shape: int | Sequence[int]) -> Value:
-        return self.rearranged(lambda a: a.reshape(*shape or [()]))  # type: ignore[arg-type]
+        return self.rearranged(lambda a: a.reshape(*shape or [()]))
 
     def transpose(self, *axes: int | Sequence[int]) -> Value:
-        return self.rearranged(lambda a: a.transpose(*axes))  # type: ignore[arg-type]
+        return self.rearranged(lambda a: a.transpose(*axes))
 
     def __getitem__(self, key: Any) -> Value:
         return self.rearranged(lambda a: a[key])

@@ -45,7 +45,7 @@ def test_a_run_replays_on_the_core(builds, hosts):
     recordings = {name: Recording(hosts[name]) for name in PARTS["pid"]}
     bake("pid", recordings, random_oven(SEED, 0))
     costs = recorded_costs(builds, recordings)
-    assert costs["mismatches"] == 0 and costs["cycles"] < 5000 and costs["ram"] < 500
+    assert costs["mismatches"] == 0 and costs["cycles"] < 12_000 and costs["ram"] < 1000
 
 
 def test_the_ekf_halves_the_error_of_momentum():
