@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 STORE = "reference"
 MANIFEST = f"{STORE}/build.json"
+GENERATED = f"{STORE}/generated.npz"
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Build:
     options: dict[str, Any]
     report: dict[str, Any] = field(default_factory=dict)
     identity: str = ""  # of the C as it was generated; a board gives it to say what it runs
+    generated: dict[str, str] = field(default_factory=dict)  # the sources before any edit; 0.1.0 kept none
 
     def __post_init__(self) -> None:
         text = "".join(self.sources.values()).encode("utf-8", "surrogateescape")
@@ -121,6 +123,7 @@ class Build:
         files[f"{STORE}/lowered.json"] = json.dumps(records, separators=(",", ":")).encode()
         files[f"{STORE}/lowered.npz"] = _archive(arrays)
         files[f"{STORE}/golden.npz"] = _archive(_golden_arrays(self.golden))
+        files[GENERATED] = _archive({file: np.array(text.encode()) for file, text in self.generated.items()})
         manifest = {"format": FORMAT_VERSION, "name": self.name, "options": self.options}
         manifest["golden"] = [calls.function for calls in self.golden]
         manifest |= {"identity": self.identity, "package_files": ownership.digests(packaged)}
@@ -151,6 +154,7 @@ class Build:
                 manifest["options"],
                 json.loads((folder / "report.json").read_bytes()),
                 bytes.fromhex(manifest.get("identity", "")).hex(),
+                _texts(folder / GENERATED) if (folder / GENERATED).exists() else {},
             )
         except (OSError, ValueError, KeyError, IndexError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"the build folder '{folder}' is damaged ({error}). Compile the model again.") from None
@@ -166,7 +170,7 @@ def _manifest(folder: Path) -> dict[str, Any] | None:
 
 def _files_of(name: str) -> set[str]:
     stored = (f"{STORE}/{file}" for file in ("model.onnx", "lowered.json", "lowered.npz", "golden.npz"))
-    return {f"{name}.h", f"{name}.c", "report.json", "report.html", MANIFEST, *stored}
+    return {f"{name}.h", f"{name}.c", "report.json", "report.html", MANIFEST, GENERATED, *stored}
 
 
 def check_writable(folder: Path, name: str) -> set[str]:
@@ -192,6 +196,10 @@ def _archive(arrays: Mapping[str, Array]) -> bytes:
 def _arrays(path: Path) -> dict[str, Array]:
     with np.load(path, allow_pickle=False) as archive:
         return dict(archive)
+
+
+def _texts(path: Path) -> dict[str, str]:
+    return {file: content.tobytes().decode() for file, content in _arrays(path).items()}
 
 
 def _golden_arrays(golden: Sequence[Calls]) -> dict[str, Array]:

@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-NUMBER = r"(?:0[xX][0-9a-fA-F]+|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
 TABLE = re.compile(r"\b(\w+)\s*\[\s*\d+\s*\][\w\s]*=\s*\{([^{}]*)\}")
-_NOT_CODE = re.compile(r'/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\\n])*"|\\\r?\n', re.DOTALL)
+_COMMENT_STRING_OR_SPLICE = re.compile(r'/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\\n])*"|\\\r?\n', re.DOTALL)
 _STATEMENT = re.compile(r"^[ \t]*#.*|(?:(?!^[ \t]*#)[^;{}])+", re.MULTILINE)
 
 
@@ -18,18 +17,23 @@ class Statement(NamedTuple):
     start: int  # in the file
     text: str
 
+    @property
+    def tokens(self) -> str:
+        """The same for every layout, including one that splits a long string."""
+        return self.text.replace(" ", "").replace('""', "")
+
 
 def blank(match: re.Match[str]) -> str:
     return " " * len(match[0])
 
 
 def code_of(source: str) -> str:
-    """With spaces in place of comments, strings and line splices, so that positions stay as they were."""
-    return _NOT_CODE.sub(blank, source)
+    """With spaces in place of comments and line splices, so that positions stay as they were."""
+    return _COMMENT_STRING_OR_SPLICE.sub(lambda match: match[0] if match[0].startswith('"') else blank(match), source)
 
 
 def comments_of(source: str) -> Iterator[re.Match[str]]:
-    return (match for match in _NOT_CODE.finditer(source) if match[0].startswith("/"))
+    return (match for match in _COMMENT_STRING_OR_SPLICE.finditer(source) if match[0].startswith("/"))
 
 
 def statements_of(code: str) -> Iterator[Statement]:

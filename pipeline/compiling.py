@@ -56,7 +56,7 @@ def compile_model(
     )
     sources = emit(choice.lowered, name, hashlib.sha256(model).hexdigest())
     build = Build(name, sources, choice.lowered, exercise(choice.lowered, seed=0), model, asdict(stored))
-    build.program = analysis.program
+    build.program, build.generated = analysis.program, dict(sources)
     checked = check_runners(build, [build.golden])
     costs = measure_costs(build.lowered, name, build.image, build.golden)
     by_layer = layer_costs(build, analysis.layers.names)

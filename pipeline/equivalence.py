@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,30 +25,33 @@ class Calls:
     result: Array
     status: Array
     state: dict[str, Array]
+    preset: Mapping[str, Array] = field(default_factory=dict)  # members of the state that are set before the calls
 
 
-class _Script:
-    """Calls, with the exact reference's answers."""
+class Script:
+    """Calls from the initial state, with the exact reference's answers."""
 
-    def __init__(self, lowered: Lowered) -> None:
-        self.exact, self.calls = ExactRunner(lowered), list[Calls]()
+    def __init__(self, exact: ExactRunner) -> None:
+        self.exact, self.calls = exact, list[Calls]()
+        exact.reset()
 
-    def record(self, function: str, *arguments: Array) -> Array:
+    def record(self, function: str, *arguments: Array, preset: Mapping[str, Array] | None = None) -> Array:
+        self.exact.set_state(preset or {})
         result, status = self.exact.raw(function, *arguments)
-        self.calls.append(Calls(function, arguments, result, status, self.exact.state()))
+        self.calls.append(Calls(function, arguments, result, status, self.exact.state(), preset or {}))
         return result
 
 
 def stepped_through(lowered: Lowered, rows: Array) -> list[Calls]:
     """Rows of physical inputs, through encode, step and decode."""
-    script = _Script(lowered)
+    script = Script(ExactRunner(lowered))
     script.record("decode", script.record("step", script.record("encode", rows.astype(np.float32))))
     return script.calls
 
 
 def exercise(lowered: Lowered, seed: int) -> list[Calls]:
     """Edge, random, out-of-range and invalid inputs for every function, with the exact reference's answers."""
-    rng, script = np.random.default_rng(seed), _Script(lowered)
+    rng, script = np.random.default_rng(seed), Script(ExactRunner(lowered))
     record = script.record
     weights = sum(buffer.size for buffer in lowered.buffers("constant", "state"))
 
@@ -100,8 +103,11 @@ def differing(ours: Array, theirs: Array) -> Array:
 def first_difference(runner: CodeRunner, script: Sequence[Calls]) -> str | None:
     runner.reset()
     for number, calls in enumerate(script):
+        runner.set_state(calls.preset)
         result, status = runner.raw(calls.function, *calls.arguments)
         if difference := _difference(runner, calls, result, status):
+            if script[0].preset:
+                return f"from a state that was set directly, {difference}"
             # A wrong state may only show in a later result, so look for the call at which it went wrong.
             return _call_by_call(runner, script[: number + 1]) or difference
     return None
@@ -111,7 +117,7 @@ def _call_by_call(runner: CodeRunner, script: Sequence[Calls]) -> str | None:
     *earlier, calls = script
     if not (calls.arguments and runner.lowered.writes_state(calls.function)):
         return None
-    alone = _Script(runner.lowered)
+    alone = Script(ExactRunner(runner.lowered))
     runner.reset()
     for before in earlier:
         runner.raw(before.function, *before.arguments)

@@ -18,14 +18,17 @@ from ..runtime.emulator import Image
 from ..runtime.files import write_whole
 from ..runtime.runners import EmulatedRunner
 from ..runtime.timing import TIMING_MODELS
-from ..runtime.toolchain import can_emulate
+from ..runtime.toolchain import Compiler, can_emulate
 from ..runtime.user_compilers import user_cross_compiler, user_host_compiler
 from .build import Build
 from .checks import Check, Scripts, compared, count_calls, require
 from .costs import measure_costs
-from .equivalence import exercise, stepped_through
+from .edits import check_statements
+from .equivalence import Calls, exercise, stepped_through
+from .header import check_header
 from .isolated import compared_on_host
 from .junit import junit_xml
+from .presets import preset_scripts
 from .recorded import read_inputs
 from .tables import check_tables
 
@@ -85,7 +88,7 @@ def verify(
     names = lowered.calls["step"].inputs.names
     recorded = [] if data is None else [stepped_through(lowered, read_inputs(data, columns, names))]
 
-    scripts = [build.golden, *recorded, *(exercise(lowered, seed + k) for k in range(RANDOM_SCRIPTS))]
+    scripts = [build.golden, *recorded, *further_scripts(build, seed)]
     image = cache(lambda: build.link(cross))
     with ThreadPoolExecutor() as pool:
         on_host, checks = pool.submit(compared_on_host, folder, host, scripts), []
@@ -96,7 +99,7 @@ def verify(
     places = [check.name for check in checks]
     if limits and all(check.passed for check in checks):
         checks += _within(build, limits, image() if cross else None, scripts[: 1 + len(recorded)])
-    checks.append(check_tables(lowered, build.sources[f"{build.name}.c"]))
+    checks += text_checks(build, host, cross)
     if port is not None:
         places.append(f"the board on '{port}'")
         checks += _on_board(places[-1], lambda: build.board(port, baud, timeout), scripts, limits)
@@ -105,6 +108,18 @@ def verify(
         write_whole(junit, junit_xml(build.name, checks))
     require(checks)
     return {"on": places, "calls": count_calls(scripts), "passed": [check.message for check in checks]}
+
+
+def further_scripts(build: Build, seed: int) -> list[list[Calls]]:
+    drawn = [exercise(build.lowered, seed + k) for k in range(RANDOM_SCRIPTS)]
+    return [*drawn, *preset_scripts(build.lowered, build.golden, seed)]
+
+
+def text_checks(build: Build, host: Compiler, cross: Compiler | None) -> Iterator[Check]:
+    """What is checked by reading the two files, without calling them."""
+    yield check_header(build, host)
+    yield check_tables(build.lowered, build.sources[f"{build.name}.c"])
+    yield check_statements(build, [host, cross] if cross else [host])
 
 
 def _within(
@@ -122,7 +137,10 @@ def _on_board(
     """Budgets of cycles are held against the board's own counter too."""
     with ExitStack() as connection:
         board = cache(lambda: connection.enter_context(connect()))
-        checks = [compared(place, board, scripts)]
+        checks = [compared(place, board, [script for script in scripts if not script[0].preset])]
+        if left_out := count_calls([script for script in scripts if script[0].preset]):
+            note = f"Its state cannot be set from here, so {left_out:,} calls that need that did not run on it."
+            checks[0] = checks[0]._replace(message=f"{checks[0].message} {note}")
         for entry, counts in board().cycles.items() if checks[0].passed else ():
             if (most := limits.get(("cycles", entry))) is not None:
                 checks.append(_budgeted(f"cycles {entry} on the board", max(counts), most, f"cycles on {place}", entry))

@@ -11,7 +11,7 @@ from ..codegen import Status
 from ..codegen.emit.text import comment
 from ..codegen.layers import INPUTS, OUTPUTS
 from ..codegen.lowered.constants import Constants
-from ..codegen.lowered.statements import Assign, Buffer, Dense, Lowered, flattened, own_buffers
+from ..codegen.lowered.statements import Assign, Buffer, Dense, Lowered, Statement, flattened, own_buffers
 from ..runtime.profiling import Profiler
 from .build import Build
 
@@ -36,18 +36,21 @@ def layer_costs(build: Build, layers: Sequence[str]) -> dict[str, dict[str, int 
 
 def _constant_bytes(lowered: Lowered, layers: Sequence[str]) -> Counter[str]:
     """Each table counts once, so the layers add up to the whole. Those of learning and of encoding count too."""
-    users: dict[Buffer, str] = {}
-    for statement in (s for function in lowered.all_functions() for s in flattened(function.body)):
+    owners: dict[Buffer, str] = {}
+
+    def owner(statement: Statement) -> str | None:
+        """Outside the layers, such as for factory weights, that is the layer which uses what the statement writes."""
         if statement.label in layers:
-            users |= {buffer: statement.label for buffer in own_buffers(statement) if buffer not in users}
+            return statement.label
+        return owners.get(statement.target.buffer) if isinstance(statement, Assign | Dense) else None
+
+    for function in [lowered.functions["step"], *lowered.all_functions()]:
+        for statement in reversed(list(flattened(function.body))):
+            if layer := owner(statement):
+                owners |= {buffer: layer for buffer in own_buffers(statement) if buffer not in owners}
     counts = Counter[str]()
     for table, (function, statement) in Constants(lowered).tables.items():
-        owner = OUTPUTS if function.name.startswith("decode") else INPUTS
-        if statement.label in layers:
-            owner = statement.label
-        elif isinstance(statement, Assign):  # such as factory weights, which belong to the layer that uses them
-            owner = users.get(statement.target.buffer, owner)
-        counts[owner] += table.nbytes
+        counts[owner(statement) or (OUTPUTS if function.name.startswith("decode") else INPUTS)] += table.nbytes
     return counts
 
 

@@ -21,6 +21,7 @@ from .emulator import RAM, REGION, Core, Image
 from .toolchain import Compiler, host_compiler
 
 LANES = 1024  # rows that a reference takes at once
+DIRT = 0xCD  # fills the state before init, so that a member that it misses would show
 
 
 class Result(NamedTuple):
@@ -95,6 +96,9 @@ class CodeRunner(Runner):
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
         """Call once for each row of the arrays, which are the function's parameters."""
 
+    def _set_state(self, buffer: Buffer, values: Array) -> None:
+        raise InputError("this runner's state can only be changed by calls.")
+
     @abstractmethod
     def _state(self, buffer: Buffer) -> Array: ...
 
@@ -135,6 +139,12 @@ class CodeRunner(Runner):
         """What is kept between calls, as codes."""
         return {buffer.name: self._state(buffer)[: buffer.size].copy() for buffer in self.kept}
 
+    def set_state(self, codes: Mapping[str, Array]) -> None:
+        """Overwrite some of what `state` gives. Nothing checks that the program could have reached these codes."""
+        for buffer in self.kept:
+            if buffer.name in codes:
+                self._set_state(buffer, np.array(codes[buffer.name], buffer.dtype))
+
     def _widths(self, entry: str) -> list[int]:
         return [buffer.size for buffer in self.lowered.functions[entry].parameters if buffer.kind == "argument"]
 
@@ -150,9 +160,9 @@ class CodeRunner(Runner):
 
 
 class ExactRunner(CodeRunner):
-    def __init__(self, lowered: Lowered) -> None:
+    def __init__(self, lowered: Lowered, evaluator: type[Exact] = Exact) -> None:
         super().__init__(lowered)
-        self._exact = Exact(lowered)
+        self._exact = evaluator(lowered)
         self._in_turn = {name for name in lowered.functions if lowered.writes_state(name)}
 
     def reset(self) -> None:
@@ -167,6 +177,9 @@ class ExactRunner(CodeRunner):
 
     def _state(self, buffer: Buffer) -> Array:
         return np.asarray(self._exact.memory[buffer][0])
+
+    def _set_state(self, buffer: Buffer, values: Array) -> None:
+        self._exact.memory[buffer] = values[None]
 
 
 @lru_cache(maxsize=32)
@@ -200,6 +213,7 @@ class HostRunner(CodeRunner):
         self.reset()
 
     def reset(self) -> None:
+        self.memory.view(np.uint8)[:] = DIRT
         self._library.trimtab__init(self._pointer)
 
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
@@ -227,6 +241,9 @@ class HostRunner(CodeRunner):
     def _state(self, buffer: Buffer) -> Array:
         return np.asarray(self.memory[0][buffer.name])
 
+    def _set_state(self, buffer: Buffer, values: Array) -> None:
+        self.memory[buffer.name][0, : buffer.size] = values
+
 
 class EmulatedRunner(CodeRunner):
     """The cross-compiled image. If it is metered, `core.costs` holds the cost of every C call."""
@@ -239,7 +256,7 @@ class EmulatedRunner(CodeRunner):
         self.reset()
 
     def reset(self) -> None:
-        self.core.write(self.STATE, b"\xcd" * self._layout.itemsize)  # so that a member that init misses would show
+        self.core.write(self.STATE, bytes([DIRT]) * self._layout.itemsize)
         self.core.call(f"{self.name}_init", self.STATE)
 
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
@@ -258,3 +275,7 @@ class EmulatedRunner(CodeRunner):
         return np.asarray(
             np.frombuffer(self.core.read(self.STATE, self._layout.itemsize), self._layout)[0][buffer.name]
         )
+
+    def _set_state(self, buffer: Buffer, values: Array) -> None:
+        assert self._layout.fields
+        self.core.write(self.STATE + self._layout.fields[buffer.name][1], values.tobytes())

@@ -119,7 +119,7 @@ class ElementPrinter:
         table, (index,), start = self.unit.constant(expr.data), expr.operands, 0
         if index.op == "add" and (constant := uniform(index.operands[1])):
             index, start = index.operands[0], int(constant)
-        if index.op != "multiply" or index.range.low.min() < 0:
+        if index.op != "multiply" or (index.bounds and index.bounds.low.min() < 0):  # a stored program has no bounds
             return f"{f'(&{table}[{start}])' if start else table}[{self._print(index)}]"
         if index not in self._rows:  # the columns of one row
             position, self._rows[index] = self._print(index), f"row{len(self._rows)}"

@@ -12,14 +12,15 @@ from .text import C_TYPES, Namer, comment, identifier
 from .unit import Unit
 
 MOST_AVR_TABLE_BYTES = 60_000  # its pointers reach 64 KB, which vectors and other tables share
+CODING = "physical value = resolution * code + offset."
 
 
-def emit(lowered: Lowered, name: str, model_hash: str = "") -> dict[str, str]:
-    """NAME.h and NAME.c, by file name."""
+def emit(lowered: Lowered, name: str, model_hash: str = "", release: str | None = None) -> dict[str, str]:
+    """NAME.h and NAME.c, by file name. They name this release of trimtab, unless another is given."""
     unit = Unit(lowered, name)
     for function in lowered.all_functions():
         FunctionPrinter(unit, function).define()
-    common = {"p": name, "P": name.upper(), "version": version("trimtab"), "lowered": lowered}
+    common = {"p": name, "P": name.upper(), "version": release or version("trimtab"), "lowered": lowered}
     source = render(
         "source.c.j2",
         **common,
@@ -39,31 +40,38 @@ def emit(lowered: Lowered, name: str, model_hash: str = "") -> dict[str, str]:
 
 
 def _interface(lowered: Lowered, name: str) -> dict[str, Any]:
-    step, namer, layout = lowered.calls["step"], Namer(), lowered.state_layout()
+    step, layout = lowered.calls["step"], lowered.state_layout()
     assert step.outputs
-    ports: dict[Port, str] = {}
-    for call in [step, *lowered.calls.values()]:
-        stem = "" if call is step else f"{call.name.upper()}_"
-        for port, side in (call.inputs, "IN"), (call.outputs, "OUT"):
-            if port:
-                ports.setdefault(port, f"{stem}{side}")
     return {
         "input_type": C_TYPES[step.inputs.dtype],
         "output_type": C_TYPES[step.outputs.dtype],
-        "ports": [(stem, _elements(port, f"{name.upper()}_{stem}", namer)) for port, stem in ports.items()],
+        "coding": CODING,
+        "ports": port_macros(lowered, name),
         "members": [(C_TYPES[layout[member].base.name], member, layout[member].shape) for member in layout.names or ()],
         "signatures": {function.name: signature(name, function) for function in lowered.functions.values()},
         "Status": Status,
     }
 
 
-def _elements(port: Port, stem: str, namer: Namer) -> list[tuple[str, str]]:
-    rows = []
+def port_macros(lowered: Lowered, name: str) -> dict[str, dict[str, tuple[str, str]]]:
+    """By the macro that counts an array's elements, and by each one's index macro: its name and figures, as comment."""
+    step, namer = lowered.calls["step"], Namer()
+    stems: dict[Port, str] = {}
+    for call in [step, *lowered.calls.values()]:
+        entry = "" if call is step else f"{call.name.upper()}_"
+        for port, side in (call.inputs, "IN"), (call.outputs, "OUT"):
+            if port:
+                stems.setdefault(port, f"{name.upper()}_{entry}{side}")
+    return {f"{stem}PUTS": _elements(port, stem, namer) for port, stem in stems.items()}
+
+
+def _elements(port: Port, stem: str, namer: Namer) -> dict[str, tuple[str, str]]:
+    elements = {}
     for k, (name, unit) in enumerate(zip(port.names, port.units, strict=True)):
-        about = f"{name}: {port.low[k]:.7g} to {port.high[k]:.7g} {unit}".rstrip()
+        limits = comment(f"{port.low[k]:.7g} to {port.high[k]:.7g} {unit}".rstrip())
         coding = "" if port.dtype == "float32" else f"; resolution {port.scale[k]:.9g}, offset {port.offset[k]:.9g}"
-        rows.append((namer(f"{stem}_{identifier(name).upper() or k}"), comment(about) + coding))
-    return rows
+        elements[namer(f"{stem}_{identifier(name).upper() or k}")] = comment(name), limits + coding
+    return elements
 
 
 def host_driver(lowered: Lowered, name: str) -> str:

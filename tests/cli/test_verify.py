@@ -3,22 +3,56 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import onnx
 import pytest
-from support import COMPILE, UNIT, mlp, needs
+from support import COMPILE, ROOT, UNIT, mlp, needs
 
 import trimtab.codegen as tt
-from trimtab.pipeline import Budget, assert_verified, build_firmware, compile_model, gate
+from trimtab.pipeline import Budget, Build, assert_verified, build_firmware, compile_model, gate
+from trimtab.pipeline.checks import compared
+from trimtab.pipeline.edits import check_statements
+from trimtab.pipeline.header import check_header
+from trimtab.pipeline.presets import preset_scripts
+from trimtab.pipeline.tables import check_tables
+from trimtab.runtime import host_compiler
 
 
 def edit(pattern, replacement, path="out/m.c"):
     edited, count = re.subn(pattern, replacement, Path(path).read_text(), count=1)
     Path(path).write_text(edited)
     assert count == 1
+
+
+def edited(build, pattern, replacement, suffix=".c"):
+    file = build.name + suffix
+    text, count = re.subn(pattern, replacement, build.sources[file], count=1)
+    assert count == 1 and text != build.sources[file]
+    return replace(build, sources=build.sources | {file: text})
+
+
+def less_one(match):
+    return f"{match[1]}{int(match[2]) - 1}"
+
+
+@pytest.fixture(scope="module")
+def learner():
+    speed, angle = tt.input("speed", low=-2, high=6, units="m/s"), tt.input("angle", low=-1, high=1)
+    hidden = tt.tanh(tt.stack([speed, angle]) @ np.random.default_rng(0).normal(0, 0.3, (2, 3)))
+    network = tt.program([speed, angle], {"y": hidden @ np.array([[1.0], [-0.5], [0.3]])})
+    return compile_model(replace(network, sample_time=0.02), name="m", learn="ekf", target="cortex-m0plus")
+
+
+@pytest.fixture(scope="module", params=["int32", "float32"])
+def integrator(request):
+    """Inputs would take half a million steps to drive it to a bound."""
+    error, total = tt.input("error", low=-10, high=10), tt.state("total", low=-5, high=5)
+    program = tt.program([error], {"u": 2 * error + total}, {total: total + 1e-6 * error})
+    return compile_model(program, name="m", precision=request.param)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +81,96 @@ def test_added_comments_pass_with_only_the_folder(trimtab, tmp_path):
         (tmp_path / name).unlink()
     assert trimtab("verify", shutil.move("out", "else where"), "--junit", "result.xml")[0] == 0
     assert ElementTree.parse("result.xml").find("testsuite").get("failures") == "0"
+
+
+def test_line_endings_and_layout_may_change(trimtab, learner):
+    learner.save("out")
+    for path in Path("out/m.c"), Path("out/m.h"):
+        text = path.read_text().replace("    ", "\t").replace(" = ", "=").replace(";\n", " ; // checked: 1 to 2\n")
+        text = text.replace("; resolution", ";\n * resolution").replace(
+            "_IN_ANGLE 1 ", "_IN_ANGLE \\\n  (1) /* pin 3 */ "
+        )
+        path.write_bytes(text.replace("\n", "\r\n").encode())
+    code, printed = trimtab("verify", "out")
+    assert code == 0 and "generated statements" in printed
+
+
+def test_every_table_of_a_learner_is_checked(learner):
+    tables = re.findall(r"(\w+)\[(\d+)\].* = \{\n", learner.sources["m.c"])
+    count = sum(int(size) for _, size in tables)
+    assert len(tables) > 10 and f"all {count:,} " in check_tables(learner.lowered, learner.sources["m.c"]).message
+    for name, _ in tables:
+        source = edited(learner, rf"({name}\[\d+\].* = \{{\n *)[^,]+", r"\g<1>12345").sources["m.c"]
+        assert not check_tables(learner.lowered, source).passed, name
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        (r"SPEED 0(.*\n.*ANGLE) 1", r"SPEED 1\1 0", "M_IN_SPEED is 1, not 0"),
+        (r"(M_INPUTS )(\d+)", less_one, "M_INPUTS is 1, not 2"),
+        (r"(M_BLOB_WORDS )(\d+)", less_one, "M_BLOB_WORDS is"),
+        (r"0\.02f", "0.021f", "M_SAMPLE_TIME is 0.02"),
+        (r"M_MISSING 8u", "M_MISSING 4u", "M_MISSING is 4, not 8"),
+        (r"typedef uint32_t", "#undef M_OUTPUTS\n#define M_OUTPUTS 2\ntypedef uint32_t", "M_OUTPUTS is 2, not 1"),
+        (r"(int\d+_t m_output)", r"u\1", "(m_output)-1 is"),
+        (r"(int16_t step_int16\[)(\d+)", less_one, "step_int16 is"),
+        (r"m_status m_freeze.*", "", "m_freeze"),
+        (r"(SPEED.*offset -?)", r"\g<1>1", "no longer says 'speed: -2 to 6 m/s; resolution"),
+        (r"(OUT_Y.*resolution )", r"\g<1>1", "no longer says 'y: "),
+        (r"-1 to 1", "-1 to 1.5", "no longer says 'angle: -1 to 1;"),
+        (r"m/s", "km/h", "no longer says 'speed"),
+        (r"code \+ offset", "code - offset", "no longer says 'physical value"),
+    ],
+)
+def test_what_the_header_tells_the_caller_is_checked(learner, pattern, replacement, message):
+    check = check_header(edited(learner, pattern, replacement, ".h"), host_compiler())
+    assert not check.passed and message in check.message
+
+
+def caught_by_calls_alone(build, mutant):
+    """On the host and on the core."""
+    scripts = preset_scripts(build.lowered, build.golden, seed=1)
+    assert compared("host", build.host, scripts).passed and compared("core", build.emulated, scripts).passed
+    return not any(compared("", runner, scripts).passed for runner in (mutant.host, mutant.emulated))
+
+
+@pytest.mark.parametrize("factor", [0.99, 1.01])
+def test_a_slow_integrator_is_driven_to_its_bounds(integrator, factor):
+    def moved(match):
+        bound = factor * float(match[2])
+        return f"{match[1]}{bound}f)" if match[3] else f"{match[1]}{bound:.0f})"
+
+    mutant = edited(integrator, r"(state->\w+\[0\] = m_clampf?\(.*, )([\d.]+)(f?)\)", moved)
+    assert compared("host", mutant.host, [integrator.golden]).passed
+    assert caught_by_calls_alone(integrator, mutant)
+
+
+def test_a_loop_in_reset_that_is_one_short_fails(learner):
+    def shortened(match):
+        return f"{match[1]}{int(match[2]) - 1}{match[3]}"
+
+    clearing = r"(m_status m_reset(?:.|\n)*?i < )(\d+)(; i\+\+\) \{\n *state->covariance\w+\[i\] = 0;)"
+    assert caught_by_calls_alone(learner, edited(learner, clearing, shortened))
+
+
+def test_a_statement_that_no_call_reaches_is_checked_too(learner):
+    unreached = edited(learner, r"\? low : high;", "? low : high - 1;")
+    check = check_statements(unreached, [host_compiler()])
+    assert not check.passed and re.search(r"line \d+ of m.c has 'return .* high - 1'", check.message)
+    renamed = re.sub(r"\b(flags|m_table_\w+)\b", r"my_\1", learner.sources["m.c"]).replace("i++", "++i")
+    check = check_statements(replace(learner, sources=learner.sources | {"m.c": renamed}), [host_compiler()])
+    assert check.passed and "same code" in check.message
+
+
+@pytest.mark.parametrize("folder", ["format1", "learner1"])
+def test_a_released_folder_gets_these_checks_too(folder):
+    build = Build.load(ROOT / "tests/stored" / folder)
+    assert not check_header(edited(build, r"(_INPUTS )(\d+)", less_one, ".h"), host_compiler()).passed
+    source = edited(build, r"(_table_encode\w*\[\d+\].* = \{\n *|nibbles\[16\] = \{\n *)[^,]+", r"\g<1>7").sources
+    assert not check_tables(build.lowered, source[f"{build.name}.c"]).passed
+    assert not check_statements(edited(build, r"(_clampf?\(.*, )(\d{5})", less_one), [host_compiler()]).passed
+    assert check_statements(edited(build, "#include <float.h>", r"/* reviewed */\n\g<0>"), []).passed
 
 
 def test_another_models_file_fails(trimtab):
@@ -109,10 +233,12 @@ def test_the_users_compilers_and_flags_are_the_ones_checked(trimtab):
 @needs("qemu-system-arm")
 def test_a_board_gets_the_same_checks_and_its_own_count_of_cycles(trimtab, monkeypatch):
     monkeypatch.setattr(gate, "RANDOM_SCRIPTS", 0)  # an emulated serial port is slow
-    compile_model(mlp([1, 1]), "out", ranges=UNIT, target="cortex-m0plus", name="m")
+    x, total = tt.input("x", low=-1, high=1), tt.state("total", low=-1, high=1)
+    compile_model(tt.program([x], {"y": total}, {total: total + 0.1 * x}), "out", target="cortex-m0plus", name="m")
     with build_firmware("out", serve=True).serving() as port:
         code, printed = trimtab("verify", "out", "--port", port, "--max-cycles=5000")
         assert code == 0 and f"calls on the board on '{port}'" in printed and "cycles on the board" in printed
+        assert "did not run on it" in printed
         compile_model(mlp([1, 1], seed=1), "out", ranges=UNIT, target="cortex-m0plus", name="m")
         code, printed = trimtab("verify", "out", "--port", port)
         assert code == 1 and "runs build" in printed

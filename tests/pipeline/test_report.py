@@ -1,10 +1,13 @@
 import hashlib
+import io
 import re
 
 import pytest
+from elftools.elf.elffile import ELFFile
 from support import UNIT, mlp
 
 from trimtab.pipeline import compile_model
+from trimtab.runtime.toolchain import cross_compiler
 
 
 @pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4f", "rv32imac"])
@@ -16,6 +19,16 @@ def test_the_layers_share_out_the_step_as_their_sizes_do(target):
     assert layers["fc2"]["cycles"] > 2 * layers["fc1"]["cycles"] > 2 * layers["fc3"]["cycles"] > 0
     assert 1 < layers["fc2"]["constants"] / layers["fc1"]["constants"] / 4 < 2
     assert 0 < layers["fc1"]["ram"] <= 2 * 40
+
+
+@pytest.mark.parametrize("precision", ["int16", "float32"])
+def test_every_table_of_the_c_is_counted_once(precision):
+    build = compile_model(mlp([3, 5, 2]), ranges=UNIT, precision=precision, learn="ekf")
+    symbols = ELFFile(io.BytesIO(build.link(cross_compiler("cortex-m4f").with_flags("-O0")).elf))
+    objects = [s for s in symbols.get_section_by_name(".symtab").iter_symbols() if s["st_info"]["type"] == "STT_OBJECT"]
+    layers = {layer["name"]: layer["constants"] for layer in build.report["layers"]}
+    assert build.report["costs"]["constants"] == sum(layers.values()) == sum(s["st_size"] for s in objects)
+    assert layers["fc1"] >= 4 * 20 and layers["fc2"] >= 4 * 12  # the factory weights
 
 
 def test_the_page_stands_alone_and_gives_the_verdict_first(tmp_path):
