@@ -24,6 +24,7 @@ def fit(
     sheet: Sheet = None,
 ) -> None:
     """Learn a dynamic model from logs, and write it as ONNX."""
+    from ..runtime.files import exclusive
     from ..runtime.logs import read_log
 
     refuse_to_replace(output, [*logs, *([equations] if equations else [])])
@@ -48,8 +49,9 @@ def fit(
         progress=lambda step, share: show(f"{share:4.0%}  {step}"),
     )
     page = output.with_suffix(".fit.html")
-    result.model.save(output)
-    fit_report.write_fit_report(result, page)
+    files = {output.name: result.model.onnx_bytes(), page.name: fit_report.fit_page(result)}
+    with exclusive(output.parent) as writer:
+        writer.replace(files)
     print(*fit_report.summary(result), "", sep="\n")
     table_rows = fit_report.error_table(result)
     widths = [max(map(len, column)) for column in zip(*table_rows, strict=True)]

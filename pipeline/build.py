@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import json
 import zipfile
@@ -16,17 +15,15 @@ import numpy as np
 import onnx
 
 from ..codegen import InputError, Program
-from ..codegen.emit import checked_prefix
 from ..codegen.graph import Array
 from ..codegen.lower import Analysis
 from ..codegen.lowered.statements import Lowered
 from ..codegen.lowered.stored import from_stored, to_stored
 from ..runtime.board import BAUD, TIMEOUT, BoardRunner
 from ..runtime.emulator import Image
-from ..runtime.files import write_together
 from ..runtime.runners import EmulatedRunner, ExactRunner, HostRunner, ReferenceRunner
 from ..runtime.toolchain import Compiler, can_emulate
-from . import ownership
+from .build_folder import GENERATED, MANIFEST, STORE, read_manifest, read_whole, source_identity, write_build
 from .equivalence import Calls
 from .options import Options
 from .packages import checked_packages, package_files
@@ -38,9 +35,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
-STORE = "reference"
-MANIFEST = f"{STORE}/build.json"
-GENERATED = f"{STORE}/generated.npz"
 
 
 @dataclass
@@ -57,7 +51,7 @@ class Build:
 
     def __post_init__(self) -> None:
         text = "".join(self.sources.values()).encode("utf-8", "surrogateescape")
-        self.identity = self.identity or hashlib.sha256(text).hexdigest()[:16]
+        self.identity = self.identity or source_identity(text)
 
     @cached_property
     def program(self) -> Program:
@@ -108,15 +102,10 @@ class Build:
 
         Gives the package files that were left as they are, because a user wrote or edited them.
         """
-        folder = Path(folder)
-        ours = check_writable(folder, self.name)
-        ours |= ownership.untouched(folder, (_manifest(folder) or {}).get("package_files"))
         kinds = checked_packages(self.options.get("package", ()))
         packaged = package_files(self.name, self.lowered, self.identity, self.golden, kinds)
-        theirs = ownership.foreign(folder, packaged, ours)
-        packaged = {name: content for name, content in packaged.items() if name not in theirs}
         records, arrays = to_stored(self.lowered)
-        files = packaged | {name: text.encode() for name, text in self.sources.items()}
+        files = {name: text.encode("utf-8", "surrogateescape") for name, text in self.sources.items()}
         files["report.json"] = json.dumps(self.report, indent=2).encode()
         files["report.html"] = report_page(self.report, plots or {}).encode()
         files[f"{STORE}/model.onnx"] = self.model
@@ -125,18 +114,17 @@ class Build:
         files[f"{STORE}/golden.npz"] = _archive(_golden_arrays(self.golden))
         files[GENERATED] = _archive({file: np.array(text.encode()) for file, text in self.generated.items()})
         manifest = {"format": FORMAT_VERSION, "name": self.name, "options": self.options}
-        manifest["golden"] = [calls.function for calls in self.golden]
-        manifest |= {"identity": self.identity, "package_files": ownership.digests(packaged)}
-        files[MANIFEST] = json.dumps(manifest, indent=2, default=lambda value: np.asarray(value).tolist()).encode()
-        write_together({folder / name: content for name, content in files.items()})
-        ownership.remove(folder, ours - set(files))
-        return [folder / name for name in theirs]
+        manifest |= {"golden": [calls.function for calls in self.golden], "identity": self.identity}
+        return write_build(Path(folder), manifest, files, packaged)
 
     @classmethod
     def load(cls, folder: str | Path) -> Build:
         """The C is read as it stands on disk, and nothing is lowered again."""
-        folder = Path(folder)
-        manifest = _manifest(folder)
+        return read_whole(Path(folder), cls._read)
+
+    @classmethod
+    def _read(cls, folder: Path) -> Build:
+        manifest = read_manifest(folder)
         if manifest is None:
             raise InputError(
                 f"'{folder}' is not a build folder: it has no readable {MANIFEST}. Make one with trimtab compile."
@@ -158,33 +146,6 @@ class Build:
             )
         except (OSError, ValueError, KeyError, IndexError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"the build folder '{folder}' is damaged ({error}). Compile the model again.") from None
-
-
-def _manifest(folder: Path) -> dict[str, Any] | None:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        return manifest if checked_prefix(manifest["name"]) and manifest["format"] >= 1 else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _files_of(name: str) -> set[str]:
-    stored = (f"{STORE}/{file}" for file in ("model.onnx", "lowered.json", "lowered.npz", "golden.npz"))
-    return {f"{name}.h", f"{name}.c", "report.json", "report.html", MANIFEST, GENERATED, *stored}
-
-
-def check_writable(folder: Path, name: str) -> set[str]:
-    """Refuse to replace anything that an earlier build did not write; give what it did write."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"'{folder}' is a file. Give -o a folder.")
-    earlier = _manifest(folder)
-    ours = _files_of(earlier["name"]) if earlier else set()
-    for file in sorted(_files_of(name) - ours):
-        if (folder / file).exists():
-            raise InputError(
-                f"'{folder / file}' was not written by trimtab. Move it, or choose another folder or --name."
-            )
-    return ours
 
 
 def _archive(arrays: Mapping[str, Array]) -> bytes:

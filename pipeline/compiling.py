@@ -11,7 +11,8 @@ from typing import Any
 from ..blocks import learner_from
 from ..codegen.emit import checked_prefix, emit, prefix_from
 from .accuracy import Trial
-from .build import Build, check_writable
+from .build import Build
+from .build_folder import check_writable
 from .checks import check_runners
 from .costs import measure_costs
 from .equivalence import exercise

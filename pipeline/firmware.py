@@ -14,7 +14,7 @@ from ..codegen import CheckError, InputError
 from ..codegen.targets import TARGETS
 from ..firmware_templates import render
 from ..runtime import qemu
-from ..runtime.files import write_together
+from ..runtime.files import exclusive
 from ..runtime.linking import Linked, link_firmware
 from ..runtime.toolchain import Compiler, cross_compiler
 from ..runtime.user_compilers import words
@@ -138,15 +138,15 @@ def _link(compiler: Compiler, files: Mapping[str, str], script: str, hooks: list
 
 def _write(folder: Path, files: Mapping[str, bytes], hooks: Sequence[Path]) -> None:
     """Whole or not at all, and never over a file of the user's."""
-    try:
-        record = json.loads((folder / RECORD).read_bytes())["trimtab"]
-    except (OSError, ValueError, KeyError, TypeError):
-        record = None
-    ours = ownership.untouched(folder, record)
     written = {**files, RECORD: json.dumps({"trimtab": ownership.digests(files)}, indent=2).encode()}
-    if theirs := ownership.foreign(folder, written, ours | ({RECORD} if record else set())):
-        raise InputError(
-            f"'{folder / theirs[0]}' was not written by trimtab, or has been edited. Move it, or choose another -o."
-        )
-    write_together({folder / name: content for name, content in written.items()})
-    ownership.remove(folder, [name for name in ours - set(files) if not any(map((folder / name).samefile, hooks))])
+    with exclusive(folder) as writer:
+        try:
+            record = json.loads((folder / RECORD).read_bytes())["trimtab"]
+        except (OSError, ValueError, KeyError, TypeError):
+            record = None
+        ours = ownership.untouched(folder, record)
+        if theirs := ownership.foreign(folder, written, ours | ({RECORD} if record else set())):
+            raise InputError(
+                f"'{folder / theirs[0]}' was not written by trimtab, or has been edited. Move it, or choose another -o."
+            )
+        writer.replace(written, [name for name in ours - set(files) if not any(map((folder / name).samefile, hooks))])

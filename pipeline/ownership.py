@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 
@@ -34,13 +34,3 @@ def foreign(folder: Path, files: Mapping[str, bytes], ours: set[str]) -> list[st
     """Those of the files that would replace something of a user's."""
     safe = ours | untouched(folder, digests(files))
     return [name for name in files if name not in safe and ((folder / name).exists() or (folder / name).is_symlink())]
-
-
-def remove(folder: Path, names: Iterable[str]) -> None:
-    """With the folders below `folder` that this leaves empty."""
-    for name in names:
-        (folder / name).unlink(missing_ok=True)
-        for parent in Path(name).parents[:-1]:
-            if (folder / parent).is_symlink() or any((folder / parent).iterdir()):
-                break
-            (folder / parent).rmdir()

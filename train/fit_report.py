@@ -44,6 +44,10 @@ def error_table(result: Fit) -> list[list[str]]:
 
 
 def write_fit_report(result: Fit, path: str | Path) -> None:
+    write_whole(path, fit_page(result))
+
+
+def fit_page(result: Fit) -> bytes:
     ranked = sorted(result.trials, key=lambda trial: trial.score)
     candidates = [[trial.label, str(trial.size), f"{trial.score:.2%}"] for trial in ranked]
     tables = {
@@ -52,7 +56,7 @@ def write_fit_report(result: Fit, path: str | Path) -> None:
     }
     caption = "A free run over the training data, and its residuals."
     plots = {caption: embedded(fit_figure(result))}
-    write_whole(path, render("fit_report.html.j2", summary=summary(result), tables=tables, plots=plots).encode())
+    return render("fit_report.html.j2", summary=summary(result), tables=tables, plots=plots).encode()
 
 
 def fit_figure(result: Fit) -> Figure:

@@ -75,9 +75,11 @@ class FittedModel:
 
     def save(self, path: str | Path) -> Path:
         """Write an ONNX file that `trimtab compile` takes with no further options."""
-        model = committee_to_onnx(self.members, self.data, self.tolerance, self.held_out_rmse)
-        write_whole(path, model.SerializeToString())
+        write_whole(path, self.onnx_bytes())
         return Path(path)
+
+    def onnx_bytes(self) -> bytes:
+        return committee_to_onnx(self.members, self.data, self.tolerance, self.held_out_rmse).SerializeToString()
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import sys
 from html.parser import HTMLParser
 from importlib.metadata import version
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -53,9 +54,39 @@ def test_only_its_own_files_are_replaced(trimtab, tmp_path):
     for name in "notes.txt", "mine.c":
         (tmp_path / "out" / name).write_text("keep")
     assert trimtab(*COMPILE, "--name", "mine")[0] == 2
-    assert trimtab(*COMPILE)[0] == trimtab(*COMPILE, "--name", "other")[0] == 0
+    assert trimtab(*COMPILE)[0] == 0
+    before = contents(tmp_path / "out")
+    code, printed = trimtab(*COMPILE, "--name", "other")
+    assert code == 2 and "holds the build named 'm'" in printed and contents(tmp_path / "out") == before
+    for name in "m.c", "m.h":
+        (tmp_path / "out" / name).unlink()
+    assert trimtab(*COMPILE, "--name", "other")[0] == 0
     assert {path.name for path in (tmp_path / "out").glob("[a-z]*.[ct]*")} == {"mine.c", "notes.txt", "other.c"}
     assert (tmp_path / "out/mine.c").read_text() == "keep"
+
+
+def test_edited_c_is_never_replaced(trimtab, tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir("out")
+    here = ["compile", "../m.onnx", "-o", ".", "--ranges", "../r.json", "--target", "generic"]
+    trimtab(*here)
+    for path in Path("m.c"), Path("m.h"):
+        generated = path.read_bytes()
+        path.write_bytes(generated + b"/* mine */")
+        code, printed = trimtab(*here)
+        assert code == 2 and f"'{path}' has been edited" in printed and path.read_bytes().endswith(b"mine */")
+        path.write_bytes(generated.replace(b"\n", b"\r\n"))  # as a checkout on Windows does
+    onnx.save(mlp([3, 8, 2], seed=1), "../m.onnx")
+    assert trimtab(*here)[0] == 0 and Path("m.h").read_bytes() != generated
+
+
+@pytest.mark.slow
+def test_compiles_at_once_leave_one_whole_build(trimtab, tmp_path):
+    command = [sys.executable, "-c", "import trimtab.cli; trimtab.cli.main()", *COMPILE, "--precision"]
+    compiles = [subprocess.Popen([*command, precision]) for precision in ("int16", "int32", "float32")]
+    assert [process.wait() for process in compiles] == [0, 0, 0]
+    assert trimtab("verify", "out")[0] == 0
+    assert not list((tmp_path / "out").rglob(".*"))
 
 
 def with_node(kind, **attributes):

@@ -107,10 +107,11 @@ def test_a_released_folder_is_recompiled_around_the_users_own_files(tmp_path):
     for name in "CMakeLists.txt", "library.json":
         (folder / name).write_text("mine")
     for package in ["platformio"], []:
-        compile_model(mlp([2, 1]), folder, name="net", ranges=UNIT, package=package, progress=said.append)
+        compile_model(mlp([2, 1]), folder, name="stored", ranges=UNIT, package=package, progress=said.append)
         assert (folder / "CMakeLists.txt").read_text() == (folder / "library.json").read_text() == "mine"
     assert sum("CMakeLists.txt as it is" in line for line in said) == 2
-    assert not (folder / "stored.c").exists()
+    # This folder holds no hash that would show an edit.
+    assert (folder / "stored.c.old").read_bytes() == (ROOT / "tests/stored/format1/stored.c").read_bytes()
 
 
 def test_packages_that_are_no_longer_asked_for_go_unless_they_were_edited(tmp_path):
@@ -124,6 +125,8 @@ def test_packages_that_are_no_longer_asked_for_go_unless_they_were_edited(tmp_pa
     manifest = json.loads((folder / "reference/build.json").read_text())
     manifest["package_files"]["../outside"] = digest(b"keep")
     (folder / "reference/build.json").write_text(json.dumps(manifest))
+    for name in "test.c", "test.h":
+        (folder / name).unlink()
     assert compiled("m").save(folder) == []
     left = {"examples", "examples/ControlLoop", "examples/ControlLoop/ControlLoop.ino"}
     assert files_in(folder) == files_in(tmp_path / "plain") | left
