@@ -53,6 +53,7 @@ def verify(
         port=port,
         baud=baud,
         timeout=timeout,
+        progress=print,
     )
     print("\n".join(checked["passed"]))
 

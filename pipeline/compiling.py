@@ -40,7 +40,7 @@ def compile_model(
         check_writable(Path(folder), name)
 
     progress("Importing, finding ranges and checking against onnxruntime")
-    prepared = prepare(source, settings)
+    prepared = prepare(source, settings, progress)
     analysis = prepared.analysis
     given = (settings.tolerance, analysis.program.tolerance, DEFAULT_TOLERANCE)
     tolerance = parse_tolerance(next(value for value in given if value is not None))

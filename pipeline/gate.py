@@ -29,7 +29,7 @@ from .header import check_header
 from .isolated import compared_on_host
 from .junit import junit_xml
 from .presets import preset_scripts
-from .recorded import read_inputs
+from .recorded import inputs_of_port, read_inputs
 from .tables import check_tables
 
 RANDOM_SCRIPTS = 3
@@ -75,6 +75,7 @@ def verify(
     port: str | None = None,
     baud: int = BAUD,
     timeout: float = TIMEOUT,
+    progress: Callable[[str], object] = str,
 ) -> dict[str, Any]:
     """Check a folder on its golden vectors, on further inputs and on any recorded `data`; docs/verifying.md has more.
 
@@ -85,8 +86,8 @@ def verify(
     if junit is not None and Path(junit).suffix.lower() != ".xml":
         raise InputError(f"'{junit}' is not the name of an XML file. End it with .xml.")
     host, cross = user_host_compiler(cc, cflags), user_cross_compiler(lowered.target, cross_cc, cross_cflags)
-    names = lowered.calls["step"].inputs.names
-    recorded = [] if data is None else [stepped_through(lowered, read_inputs(data, columns, names))]
+    inputs = inputs_of_port(lowered.calls["step"].inputs)
+    recorded = [] if data is None else [stepped_through(lowered, read_inputs(data, columns, inputs, progress))]
 
     scripts = [build.golden, *recorded, *further_scripts(build, seed)]
     image = cache(lambda: build.link(cross))

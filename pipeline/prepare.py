@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from ..codegen.prune import without_dead_neurons
 from ..codegen.simplify import simplify
 from .options import Options, read_ranges
 from .oracle import check_import, check_streaming
-from .recorded import ranges_from, read_inputs
+from .recorded import check_calibrates, inputs_of_signals, ranges_from, read_inputs
 
 Source = str | Path | onnx.ModelProto | Program
 CHECKED_WINDOW = 8  # steps, where a streamed model does not fix its window
@@ -38,7 +38,7 @@ class Prepared:
     import_check: dict[str, Any]
 
 
-def prepare(source: Source, options: Options) -> Prepared:
+def prepare(source: Source, options: Options, progress: Callable[[str], object] = str) -> Prepared:
     ranges = read_ranges(options.ranges)
     if isinstance(source, Program):
         if ranges or options.outputs or options.state or options.dims or options.stream is not None:
@@ -46,12 +46,11 @@ def prepare(source: Source, options: Options) -> Prepared:
                 "ranges, outputs, state, dims and stream apply to ONNX models. A Program declares its own."
             )
         program, model, reader = source, to_onnx(source), None
-        names = [name for node in program.step.inputs for name in node.data.element_names()]
-        recorded = None if options.data is None else read_inputs(options.data, options.columns, names)
+        recorded = None if options.data is None else _recorded([n.data for n in program.step.inputs], options, progress)
     else:
         model = source if isinstance(source, onnx.ModelProto) else load_model(source)
         reader = OnnxReader(model, Reading(ranges, options.outputs, options.state, options.dims, options.stream))
-        recorded = None if options.data is None else _take_in_data(reader, ranges, options)
+        recorded = None if options.data is None else _take_in_data(reader, ranges, options, progress)
         _open_settled_states(reader, ranges, options)
         program = reader.program()
 
@@ -83,20 +82,24 @@ def _learning(program: Program, metadata: dict[str, Any], options: Options, cali
     return with_trim(program, Trim.stored(metadata["trim"]), learner, calibration)
 
 
-def _take_in_data(reader: OnnxReader, ranges: dict[str, Any], options: Options) -> Array:
+def _take_in_data(
+    reader: OnnxReader, ranges: dict[str, Any], options: Options, progress: Callable[[str], object]
+) -> Array:
     """Read the recorded inputs, and let them set the ranges that nothing else has."""
-    assert options.data is not None
-    shapes = {name: reader.shapes[name] for name in reader.entries["step"]["inputs"]}
-    signals = [
-        Signal(name, shape, "input", labels=reader.described(name).get("labels", ())) for name, shape in shapes.items()
-    ]
-    recorded = read_inputs(
-        options.data, options.columns, [name for signal in signals for name in signal.element_names()]
-    )
-    for name, limits in ranges_from(recorded, {name: math.prod(shape) for name, shape in shapes.items()}).items():
-        if "low" not in reader.described(name):
-            ranges[name] = {**ranges.get(name, {}), **limits}
+    # As outputs, which need no range.
+    signals = [reader.signal(name, reader.shapes[name], "output") for name in reader.entries["step"]["inputs"]]
+    recorded = _recorded(signals, options, progress)
+    for name, limits in ranges_from(recorded, signals).items():
+        ranges[name] = {**ranges.get(name, {}), **limits}
     return recorded
+
+
+def _recorded(signals: list[Signal], options: Options, progress: Callable[[str], object]) -> Array:
+    assert options.data is not None
+    inputs = inputs_of_signals(signals)
+    rows = read_inputs(options.data, options.columns, inputs, progress)
+    check_calibrates(rows, inputs)
+    return rows
 
 
 def _open_settled_states(reader: OnnxReader, ranges: dict[str, Any], options: Options) -> None:

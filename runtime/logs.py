@@ -60,8 +60,8 @@ class Log:
             headings = [name + unit for name, unit in zip(self.names, self.units, strict=True)]
             for matches in (
                 [index for index, name in enumerate(self.names) if name == text],
-                [index for index, name in enumerate(self.names) if _plain(name) == _plain(text)],
-                [index for index, heading in enumerate(headings) if _plain(heading) == _plain(text)],
+                [index for index, name in enumerate(self.names) if plain_name(name) == plain_name(text)],
+                [index for index, heading in enumerate(headings) if plain_name(heading) == plain_name(text)],
             ):
                 if len(matches) > 1:
                     numbers = " and ".join(str(index + 1) for index in matches)
@@ -85,7 +85,7 @@ class Log:
     def check_units(self, keys: Sequence[ColumnKey], expected: Sequence[str]) -> None:
         """Raise if a column states another unit than the one expected. A missing unit matches any."""
         for index, unit in zip(map(self.index, keys), expected, strict=True):
-            if unit and self.units[index] and _plain(unit) != _plain(self.units[index]):
+            if unit and self.units[index] and plain_name(unit) != plain_name(self.units[index]):
                 raise InputError(
                     f"Column '{self.names[index]}' of '{self.source}' is in {self.units[index]}, where {unit} is "
                     "expected. Convert it, or correct its heading."
@@ -133,5 +133,5 @@ def _names_and_units(headings: list[str]) -> tuple[tuple[str, ...], tuple[str, .
     return names, tuple(unit.strip() for _, unit in parts)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_()\[\]]", "", unicodedata.normalize("NFKC", name)).casefold()

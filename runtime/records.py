@@ -11,6 +11,11 @@ from ..codegen import InputError
 from .logs import ColumnKey, Log
 
 _TIME_NAME = re.compile(r"(elapsed|date)?[ _]?(time|timestamp|date|elapsed|seconds|millis|micros)([ _/]\w+)?")
+_CLOCK_WORD = re.compile(
+    r"\b(t|[kni]|idx|index|row|sample|step|frame|cycle|iter|iteration|seq|tick|count|counter|clock|epoch|stamp"
+    r"|\w*time\w*|date|elapsed|ms|us|ns|sec|second|millis|micros|unnamed)s?\b"
+)
+_SHORTEST_CLOCK = 8  # fewer rows may rise evenly by chance
 _SECONDS_PER_UNIT = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "micros": 1e-6, "ms": 1e-3, "msec": 1e-3, "millis": 1e-3}
 _SECONDS_PER_UNIT |= {"s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "d": 86400.0, "days": 86400.0}
 _SECONDS_PER_UNIT |= {"min": 60.0, "minutes": 60.0, "h": 3600.0, "hr": 3600.0, "hours": 3600.0}
@@ -99,6 +104,22 @@ def _find_clock(log: Log, taken: set[int]) -> int | None:
         return max(named, key=lambda index: _evenness(log.values[:, index]))
     likely = [i for i in free if i == 0 or re.fullmatch(r"t([ _/]\w+)?", log.names[i].casefold())]
     return next((index for index in likely if _evenness(log.values[:, index]) > 0.8), None)
+
+
+def is_clock(log: Log, column: int) -> bool:
+    """Dates, or a column that is named like a time or a row number, and counts up like one."""
+    name = re.sub(r"[_\d]", " ", log.names[column].casefold())
+    if column in log.date_columns or name in ("time", "timestamp"):
+        return True
+    steps = np.diff(log.values[:, column])
+    rises, falls = int(np.sum(steps > 0)), int(np.sum(steps < 0))
+    # A coarse clock repeats itself, and any may restart.
+    return bool(_CLOCK_WORD.search(name)) and rises > max(10 * falls, len(steps) / 20)
+
+
+def rises_evenly(log: Log, column: int) -> bool:
+    values = log.values[:, column]
+    return len(values) >= _SHORTEST_CLOCK and _evenness(values[np.isfinite(values)]) > 0.8
 
 
 def _evenness(clock: NDArray[np.float64]) -> float:

@@ -1,0 +1,105 @@
+"""Which column of --data feeds which input."""
+
+import numpy as np
+import pytest
+from onnx.helper import make_node
+from support import mlp, model_of
+
+from trimtab.codegen import InputError
+from trimtab.pipeline import Options, compile_model, verify
+from trimtab.pipeline.prepare import prepare
+from trimtab.pipeline.recorded import Input, read_inputs
+from trimtab.runtime import write_log
+
+RNG = np.random.default_rng(0)
+ANGLE, SPEED, ROW = RNG.uniform(-1, 1, 100), RNG.uniform(0, 30, 100), np.arange(100.0)
+LIMITS = {"low": [-1, 0], "high": [1, 30]}
+NAMED = [Input("angle", "rad", np.nan, np.nan), Input("speed", "m/s", np.nan, np.nan)]
+RANGED = [Input("x[0]", "", -1, 1), Input("x[1]", "", 0, 30)]
+BARE = [Input("x[0]", "", np.nan, np.nan), Input("x[1]", "", np.nan, np.nan)]
+BOTH = [Input("angle", "", -1, 1), Input("speed", "", 0, 30)]
+
+
+@pytest.fixture
+def log(tmp_path):
+    def written(headings, *columns):
+        write_log(tmp_path / "log.csv", headings.split(","), np.column_stack(columns))
+        return tmp_path / "log.csv"
+
+    return written
+
+
+@pytest.mark.parametrize(
+    ("inputs", "headings", "columns"),
+    [
+        (NAMED, "speed,angle", [SPEED, ANGLE]),
+        (NAMED, "time_ms,Speed (m/s),other,ANGLE", [ROW, SPEED, ROW, ANGLE]),
+        (NAMED, "angle_meas,wheelSpeed", [ANGLE, SPEED]),
+        (BARE, "time_ms,a,b", [10 * ROW, ANGLE, SPEED]),
+        (BARE, "a,b,uptime", [ANGLE, SPEED, ROW**2]),
+        (BARE, "Zeit,a,b", [ROW, ANGLE, SPEED]),
+        (BARE, "T,dead_time", [ANGLE, SPEED]),
+        (RANGED, "x1,x2", [ANGLE, SPEED]),
+    ],
+)
+def test_an_ordinary_log_is_read_and_its_columns_are_told(log, inputs, headings, columns):
+    told = []
+    rows = read_inputs(log(headings, *columns), (), inputs, told.append)
+    np.testing.assert_allclose(rows, np.column_stack([ANGLE, SPEED]))
+    number = 1 + [column is SPEED for column in columns].index(True)
+    assert told[0].splitlines()[2].startswith(f"  column {number} ") and f"-> {inputs[1].name}" in told[0]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "headings", "columns", "message"),
+    [
+        (NAMED, "speed_mps,angle_rad", [SPEED, ANGLE], "named like the input 'speed'"),
+        (NAMED, "motorSpeed,theta", [SPEED, ANGLE], "named like the input 'speed'"),
+        (NAMED, "a,ang", [SPEED, ANGLE], "named like the input 'angle'"),
+        (NAMED, "v [m/s],theta [rad]", [SPEED, ANGLE], "it is in m/s"),
+        (BARE, "x2,x1", [SPEED, ANGLE], "numbered the other way"),
+        (BARE, "time_ms,a", [10 * ROW, ANGLE], "'time_ms' is a clock"),
+        (BARE, "Zeit,a", [0.01 * ROW, ANGLE], "rises evenly"),
+        ([Input("T", "", 0, 300)], "t,a,b", [ROW, ANGLE, SPEED], "'t' is a clock"),
+        (RANGED, "speed,angle", [SPEED, ANGLE], r"outside the range of the input 'x\[0\]'"),
+        (BOTH, "angle,speed", [np.degrees(ANGLE), SPEED], "outside the range of the input 'angle'"),
+    ],
+)
+def test_a_contradicted_guess_is_refused_and_listing_the_columns_overrides_it(log, inputs, headings, columns, message):
+    path = log(headings, *columns)
+    with pytest.raises(InputError, match=message):
+        read_inputs(path, (), inputs, str)
+    assert read_inputs(path, ["1", "2"][: len(inputs)], inputs, str).shape == (100, len(inputs))
+
+
+def test_a_sweep_and_a_few_wild_rows_are_inputs_like_any_other(log):
+    told, wild = [], np.where(ROW < 3, 99, SPEED)
+    assert len(read_inputs(log("a,b", np.linspace(-1, 1, 100), wild), (), RANGED, told.append)) == 100
+    assert "3% of its rows are outside" in told[0]
+
+
+def test_names_come_from_tensors_and_from_labels(log):
+    nodes = [make_node("Sub", ["angle", "speed"], ["y"])]
+    tensors, path = model_of(nodes, {"angle": [1, 1], "speed": [1, 1]}), log("speed,angle", SPEED, ANGLE)
+    for model, ranges in (tensors, None), (mlp([2, 1]), {"x": {"labels": ["angle", "speed"]}}):
+        np.testing.assert_allclose(prepare(model, Options(data=path, ranges=ranges)).recorded[:, 0], ANGLE)
+    with pytest.raises(InputError, match="named like the input 'v'"):
+        prepare(tensors, Options(data=path, ranges={"angle": {"labels": ["theta"]}, "speed": {"labels": ["v"]}}))
+
+
+def test_data_that_says_nothing_of_an_input_does_not_calibrate(log):
+    path = log("a,b", ANGLE, 0 * SPEED)
+    with pytest.raises(InputError, match=r"'x\[1\]' is 0 in every row"):
+        prepare(mlp([2, 1]), Options(data=path))
+    assert prepare(mlp([2, 1]), Options(data=path, ranges={"x": LIMITS})).recorded.shape == (100, 2)
+    with pytest.raises(InputError, match="wholly outside"):
+        prepare(mlp([2, 1]), Options(data=np.column_stack([ANGLE + 5, SPEED]), ranges={"x": LIMITS}))
+
+
+def test_compile_and_verify_tell_the_columns(log, tmp_path):
+    told, path = [], log("a,b", ANGLE, SPEED)
+    compile_model(mlp([2, 1]), tmp_path / "out", data=path, target="generic", progress=told.append)
+    verify(tmp_path / "out", data=path, progress=told.append)
+    assert sum("column 2 'b' -> x[1]" in line for line in told) == 2
+    with pytest.raises(InputError, match="outside the range"):
+        verify(tmp_path / "out", data=log("b,a", SPEED, ANGLE))
