@@ -15,6 +15,7 @@ from .mpc import Mpc, with_mpc
 from .mrac import Mrac
 from .online_models import GrayBox, linear_model, neural_model, quadratic_model
 from .pid import Pid, pid_controller
+from .plant_model import OperatingPoint, PlantModel
 from .reference_model import ReferenceModel
 from .spsa import Spsa, spsa_controller
 from .supervising import Trip, supervisor
@@ -30,7 +31,9 @@ __all__ = [
     "Momentum",
     "Mpc",
     "Mrac",
+    "OperatingPoint",
     "Pid",
+    "PlantModel",
     "ReferenceModel",
     "ScheduledLqi",
     "Spsa",

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..codegen import InputError, Value
 from ..codegen import operations as op
-from ..codegen.graph import Array, Interval, Node
+from ..codegen.graph import Array, Interval
+
+Found = TypeVar("Found")
 
 
 def range_of(signal: Value, what: str) -> Interval:
@@ -22,7 +24,7 @@ def range_of(signal: Value, what: str) -> Interval:
     return limits
 
 
-def looked_up(name: str, offered: Mapping[str, Node], kind: str) -> Node:
+def looked_up(name: str, offered: Mapping[str, Found], kind: str) -> Found:
     if name not in offered:
         raise InputError(f"the model has no {kind} '{name}'. Choose among {', '.join(map(repr, offered))}.")
     return offered[name]

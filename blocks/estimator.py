@@ -16,7 +16,7 @@ from ..codegen.graph import Array, Interval, Node, schedule
 from ..codegen.kalman import Measurement, Transition, fixed, floating, kalman_predict, kalman_update
 from ..codegen.programs import Entry, Signal, variable
 from .arguments import figures, looked_up
-from .slopes import slopes
+from .jacobian_bounds import bounded_rows
 
 MOST_UNKNOWNS = 64
 FINEST_NOISE = 1e-7  # of a sensor's range; 32 bits resolve no more
@@ -145,7 +145,7 @@ def _used(model: Program, roots: Sequence[Node]) -> tuple[Node, ...]:
 def _jacobian(values: Node, units: Array, unknowns: Sequence[Node], radius: Array) -> tuple[list[Node], Array]:
     """The rows in the filter's units, and which entries are not proved to be zero throughout the ranges."""
     rows, nonzero = [], []
-    for row, (low, high) in slopes(values, units, unknowns, radius):
+    for row, (low, high) in bounded_rows(values, units, unknowns, radius):
         known = low == high
         if known.any():  # taken one by one, so that no work is left that only fed a known entry
             row = op.concat([op.constant(low[k]) if known[k] else op.take(row, [k]) for k in range(row.size)])

@@ -13,11 +13,11 @@ from ..codegen import InputError, Program, Turn, Value
 from ..codegen.builder import lift
 from ..codegen.graph import Array, Interval
 from ..codegen.programs import Entry, Signal, variable
-from ..codegen.simplify import simplify
 from .arguments import figures
 from .bounded_step import LARGEST_SLOPE, repeated
 from .memory import kept_within
 from .mpc_plan import Mpc, Planner
+from .plant_model import PlantModel
 from .prediction import Point, Predictor
 
 __all__ = ["Mpc", "with_mpc"]
@@ -26,14 +26,14 @@ LARGEST_OFFSET = 0.25  # in one step, of the radius of a fed-back input
 TOLERANCE = 0.01  # of the command's span; feedback and the warm start correct what rounding leaves
 
 
-def with_mpc(model: Program, mpc: Mpc) -> Program:
+def with_mpc(model: Program | PlantModel, mpc: Mpc) -> Program:
     """A controller whose `step` gives the next command. The model's `learn`, if it has one, is kept.
 
     `step` takes the model's inputs but for the command; `measured`, the tracked outputs that are not fed back;
     `reference`; and `applied`, if that is asked for.
     """
-    model = simplify(model)
-    controller = _Controller(model, mpc)
+    plant = PlantModel(model, commands=mpc.command, feedback=mpc.feedback)
+    controller, model = _Controller(plant, mpc), plant.program
     learning = {name: controller.learning(entry) for name, entry in model.entries.items() if entry.learns}
     switch = {"switch": _switch(controller.command, controller.planner.limits)} if mpc.on_off else {}
     return Program({"step": controller.step(), **learning, **switch}, model.sample_time, TOLERANCE, wide=True)
@@ -47,16 +47,16 @@ class _Estimate(NamedTuple):
 
 
 class _Controller:
-    def __init__(self, model: Program, mpc: Mpc) -> None:
-        weights = figures(mpc.weights, sum(s.size for s in model.step.outputs), "`weights`", "zero or positive")
+    def __init__(self, plant: PlantModel, mpc: Mpc) -> None:
+        weights = figures(mpc.weights, plant.outputs.size, "`weights`", "zero or positive")
         if not weights.any():
             raise InputError("no output has a weight, so there is nothing to control. Give one a positive weight.")
-        self.mpc, self.model = mpc, Predictor(model, mpc.command, mpc.feedback, np.flatnonzero(weights))
-        self.command: Signal = self.model.command.data
+        self.mpc, self.model = mpc, Predictor(plant, np.flatnonzero(weights))
+        only, *others = plant.command_inputs
+        self.command: Signal = plant.commands if others else replace(only.data, trained=plant.commands.trained)
         self.planner = Planner(mpc, self.command)
         self.gains = np.sqrt(weights[weights > 0] / self.planner.unit)
-        self.given = {node: _present(node.data) for node in model.step.inputs}
-        del self.given[self.model.command]
+        self.given = {n: _present(n.data) for n in plant.program.step.inputs if n not in plant.command_inputs}
         self.held = [self.given[node] for node in self.model.held]
         first, (low, high) = self.model.initial, self.model.range
         self.estimated = tt.state("estimated state", len(first), initial=first, low=low, high=high)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..codegen.graph import Array, Interval
 from ..codegen.programs import Signal
 from .arguments import figures
 from .bounded_step import Limits, bounded_step
+from .signals import trained_range
 
 MOST_UNKNOWNS = 64
 
@@ -22,8 +23,8 @@ MOST_UNKNOWNS = 64
 class Mpc:
     """Figures are physical, for all elements or for each. docs/predictive.md has the equations.
 
-    command: the model's input to choose. low, high: its limits; by default, its range. rate: its most change a sample.
-    feedback: for each input that is measured, the output that gives its next value. Other inputs are taken as held.
+    command, feedback: as `commands` and `feedback` of a PlantModel, which needs neither. Disturbances are held.
+    low, high: the command's limits; by default, its trained range. rate: its most change in a sample.
     horizon: the samples predicted. moves: the knots of the plan, which is straight between them and then held.
     weights: of each output element's squared error; one with no weight has no reference.
     change_penalty, uneven_penalty: of each command's squared change, and its squared distance from their mean.
@@ -34,7 +35,7 @@ class Mpc:
     on_off: add `switch`, which turns commands into their two limits. diagnostics: also give the plan and estimates.
     """
 
-    command: str
+    command: str | Sequence[str] | None = None
     horizon: int
     change_penalty: ArrayLike
     feedback: Mapping[str, str] = field(default_factory=dict)
@@ -147,7 +148,8 @@ class Planner:
 
 def _limits(command: Signal, mpc: Mpc) -> Interval:
     assert command.range
-    low, high = (own if given is None else given for own, given in zip(command.range, (mpc.low, mpc.high), strict=True))
+    sides = zip(trained_range(command), (mpc.low, mpc.high), strict=True)
+    low, high = (trained if given is None else given for trained, given in sides)
     limits = Signal.checked(command.name, command.size, "input", low, high).range
     assert limits
     if np.any(limits.low < command.range.low) or np.any(limits.high > command.range.high) or not limits.radius.all():

@@ -1,4 +1,4 @@
-"""Any Program as a state-space model that a predictive controller can step and linearise."""
+"""A plant model as a predictive controller steps and linearises it."""
 
 from __future__ import annotations
 
@@ -7,16 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ..codegen import InputError, Program, Value, clip, concatenate, stack, sum
+from ..codegen import InputError, Value, clip, concatenate, stack, sum
 from ..codegen import operations as op
 from ..codegen.builder import lift
-from ..codegen.calibrate import calibrate
 from ..codegen.calling import substituted
 from ..codegen.graph import Array, Interval, Node, schedule
-from ..codegen.programs import Signal
-from ..codegen.unroll import unrolled
-from .arguments import looked_up
-from .slopes import slopes
+from .jacobian_bounds import bounded_rows
+from .plant_model import PlantModel
+from .signals import part, spread
 
 LARGEST_SENSITIVITY = 256.0  # widths of a state's range, for one width of the command's
 
@@ -24,68 +22,40 @@ Point = Mapping[Node, Node]  # a value for each of the model's inputs and states
 
 
 class Predictor:
-    """x' = f(x, u, held) and y = h(x, u, held). x is the inputs that are fed back, and then the model's own memory.
+    """A plant's f and h at symbolic points, for the states x that the tracked outputs y or its learning depend on.
 
-    `tracked` picks y from the elements of the model's outputs. One that is fed back is that element of x; `sensed`
-    lists the others.
+    `tracked` picks y from the plant's outputs. One that is fed back is that element of x; `sensed` lists the others.
     """
 
-    def __init__(self, model: Program, command: str, feedback: Mapping[str, str], tracked: Array) -> None:
-        if model.step.adapts:
-            raise InputError("the model's `step` learns, so it cannot be run ahead. Give learning an entry of its own.")
-        step = unrolled(model.step)
-        inputs = {node.data.name: node for node in step.inputs}
-        self.command = looked_up(command, inputs, "input")
-        del inputs[command]
-        outputs = {signal.name: node for signal, node in step.outputs.items()}
-        following = {}
-        for given, later in feedback.items():
-            node, value = looked_up(given, inputs, "other input"), looked_up(later, outputs, "output")
-            if node.size != value.size:
-                raise InputError(f"'{given}' has {node.size} elements, but '{later}' has {value.size}.")
-            following[node] = value
-        self.fed_back, self.held = list(following), [node for node in inputs.values() if node not in following]
-        seen = {later: inputs[given] for given, later in feedback.items()}
-        self._outputs = op.take(op.concat(list((outputs | seen).values())), tracked)
-        self.sensed = np.flatnonzero(np.hstack([[s.name not in seen] * s.size for s in step.outputs])[tracked])
-
-        # Only the memory that the outputs follow from, at once or after some steps, or that learning reads.
-        needed = [self._outputs, *(root for entry in model.entries.values() if entry.learns for root in entry.roots)]
-        while found := set(schedule([*needed, *following.values()])) & set(step.updates) - set(following):
-            following |= {state: update for state, update in step.updates.items() if state in found}
-        if not following:
-            raise InputError("the model has no state, so there is nothing to predict. Name its inputs in `feedback`.")
-        self._states, self._next = list(following), op.concat(list(following.values()))
+    def __init__(self, plant: PlantModel, tracked: Array) -> None:
+        self.plant, self.fed_back, self.held = plant, plant.fed_back, plant.disturbance_inputs
+        outputs = op.take(op.concat(list(plant.observed.values())), tracked)
+        self.sensed = np.flatnonzero(np.hstack([[s.role == "output"] * s.size for s in plant.observed])[tracked])
+        learning = [root for entry in plant.program.entries.values() if entry.learns for root in entry.roots]
+        following = plant.memory_behind([outputs, *learning])
+        self._states, states = list(following), plant.state_signal(following)
+        unknowns = [*self._states, *plant.command_inputs]
+        self._outputs, self._next = outputs, op.concat(list(following.values()))
         nodes = schedule([self._outputs, self._next])
-        if self.command not in nodes:
-            raise InputError(f"'{command}' has no effect on the tracked outputs. Check `command` and `weights`.")
+        if set(plant.command_inputs).isdisjoint(nodes):
+            raise InputError("the command has no effect on the tracked outputs. Check `command` and `weights`.")
 
-        declared = all(node.data.range for node in nodes if node.operation is op.VARIABLE)
-        limits = {} if declared and not len(self.sensed) else calibrate(model).limits
-        self.range = Interval(*np.hstack([node.data.range or limits[node] for node in self._states]))
+        assert states.range and states.initial is not None
+        self.range, self.initial, self.tracked = states.range, states.initial, part(plant.outputs, tracked, "tracked")
         self.radius = np.where(self.range.radius > 0, self.range.radius, 1.0)
-        self.initial = np.hstack([n.data.range.middle if n in self.fed_back else n.data.initial for n in self._states])
-        described = [
-            (seen[s.name].data, seen[s.name].data.range) if s.name in seen else (s, s.range or limits.get(node))
-            for s, node in model.step.outputs.items()
-        ]
-        self.tracked = _picked(described, tracked)
-
-        unknowns, radius = [*self._states, self.command], np.append(self.radius, np.ones(self.command.size))
-        self.following_slopes = Slopes(slopes(self._next, self.radius, unknowns, radius, limits))
-        self.output_slopes = Slopes(slopes(self._outputs, np.ones(len(tracked)), unknowns, radius, limits))
+        limits = {n: n.data.range or plant.calibration.limits[n] for n in nodes if n.operation is op.VARIABLE}
+        radius = np.append(self.radius, np.ones(plant.commands.size))
+        self.following_slopes = Slopes(bounded_rows(self._next, self.radius, unknowns, radius, limits))
+        self.output_slopes = Slopes(bounded_rows(self._outputs, np.ones(len(tracked)), unknowns, radius, limits))
         self.linear = all(np.array_equal(*each.bounds) for each in (self.following_slopes, self.output_slopes))
 
     def at(self, x: Value, u: Value, held: Sequence[Value]) -> Point:
         given = {node: value.node for node, value in zip(self.held, held, strict=True)}
-        return self._split(x) | {self.command: u.node} | given
+        return spread(x, self._states) | spread(u, self.plant.command_inputs) | given
 
     def memory(self, x: Value) -> Point:
         """The model's own states, as parts of x."""
-        return {node: part for node, part in self._split(x).items() if node not in self.fed_back}
-
-    def _split(self, x: Value) -> dict[Node, Node]:
-        return {state: x[span].node for state, span in zip(self._states, op.spans(self._states), strict=True)}
+        return {node: part for node, part in spread(x, self._states).items() if node not in self.fed_back}
 
     def following(self, point: Point, drift: Value, packed: bool = False) -> Value:
         """f, with a drift added to the inputs that are fed back.
@@ -150,11 +120,3 @@ def _evaluated(roots: list[Node], point: Point, packed: bool) -> list[Value]:
     for layer in reversed([node for node in schedule(roots) if node.operation is op.LEARNED_DENSE and not packed]):
         roots = substituted(roots, {layer: op.spelled_out(layer)})
     return [Value(root, (root.size,)) for root in substituted(roots, point)]
-
-
-def _picked(signals: Sequence[tuple[Signal, Interval | None]], elements: Array) -> Signal:
-    """Some elements of signals that lie side by side, as one. Those that are picked have a range."""
-    low, high = np.hstack([reach or np.zeros((2, signal.size)) for signal, reach in signals])[:, elements]
-    units = np.hstack([signal.units or [""] * signal.size for signal, _ in signals])[elements]
-    labels = np.hstack([signal.element_names() for signal, _ in signals])[elements]
-    return Signal.checked("tracked", len(elements), "output", low, high, [*units], [*labels])

@@ -9,6 +9,7 @@ from .logs import Log as Log
 from .logs import read_log as read_log
 from .logs import write_log as write_log
 from .loop import Plant as Plant
+from .loop import SimulatedPlant as SimulatedPlant
 from .loop import Trace as Trace
 from .loop import closed_loop as closed_loop
 from .oven import CFRP as CFRP

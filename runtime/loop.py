@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..blocks.plant_model import OperatingPoint, PlantModel
+from ..blocks.signals import trained_range
 from ..codegen import InputError
 from ..codegen.graph import Array
 
@@ -30,6 +32,32 @@ class Plant(Protocol):
         """Hold a command for one sample, then measure."""
 
 
+class SimulatedPlant:
+    """A plant model as a `Plant`. It measures the outputs, with the model's noise, and then the disturbances.
+
+    It starts at the point, or else from the model's initial state. `disturbances` and `noise` may be changed as it
+    runs, and so may `effect` and `load`: the model is given effect * command + load. `truth` is the outputs.
+    """
+
+    def __init__(
+        self, model: PlantModel, start: OperatingPoint | None = None, *, seed: int | np.random.Generator = 0
+    ) -> None:
+        self.model, self.sample_time, self.noise = model, model.sample_time, model.noise
+        self.effect: ArrayLike = 1.0
+        self.load: ArrayLike = 0.0
+        middles = (trained_range(signal).middle for signal in (model.commands, model.disturbances))
+        self.state, commands, self.disturbances = start[:3] if start else (np.array(model.states.initial), *middles)
+        self.truth, self._random = model.observe(self.state, commands, self.disturbances), np.random.default_rng(seed)
+
+    def measure(self) -> Array:
+        return np.append(self._random.normal(self.truth, self.noise), self.disturbances)
+
+    def step(self, command: Array) -> Array:
+        felt = np.multiply(self.effect, command) + self.load
+        self.state, self.truth = self.model.advance(self.state, felt, self.disturbances)
+        return self.measure()
+
+
 class Trace(NamedTuple):
     """Row k is the instant at which the law ran for the kth time."""
 
@@ -41,7 +69,7 @@ class Trace(NamedTuple):
 
 
 def closed_loop(
-    plant: Plant,
+    plant: Plant | PlantModel,
     law: Callable[[int, Array], ArrayLike],
     steps: int,
     *,
@@ -57,6 +85,7 @@ def closed_loop(
     """
     if steps < 1 or delay < 0:
         raise InputError(f"a closed loop needs at least one step and no negative delay, not {steps} and {delay}.")
+    plant = SimulatedPlant(plant) if isinstance(plant, PlantModel) else plant
     latest = np.array(first_command, np.float64, ndmin=1)
     waiting, width = deque([latest] * delay), len(latest)
     measured, rows, events = np.array(plant.measure()), [], events or {}

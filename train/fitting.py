@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+import onnx
 
+from ..blocks import PlantModel
 from ..codegen import InputError
 from ..codegen.sampling import HORIZON
 from ..runtime.files import write_whole
@@ -73,13 +75,21 @@ class FittedModel:
     def predict(self, segments: Segments) -> Array:
         return self.data.outputs.physical(combine([member.run(segments).outputs for member in self.members]))
 
+    def plant(self, **roles: Any) -> PlantModel:
+        """The model as blocks take it. The keywords are PlantModel's, such as `commands`."""
+        return PlantModel(self._onnx, **roles)
+
+    @cached_property
+    def _onnx(self) -> onnx.ModelProto:
+        return committee_to_onnx(self.members, self.data, self.tolerance, self.held_out_rmse)
+
     def save(self, path: str | Path) -> Path:
         """Write an ONNX file that `trimtab compile` takes with no further options."""
         write_whole(path, self.onnx_bytes())
         return Path(path)
 
     def onnx_bytes(self) -> bytes:
-        return committee_to_onnx(self.members, self.data, self.tolerance, self.held_out_rmse).SerializeToString()
+        return self._onnx.SerializeToString()
 
 
 @dataclass(frozen=True, eq=False)
