@@ -12,7 +12,7 @@ import numpy as np
 from ..graph import Array
 from ..lowered import blob
 from ..lowered.exact import Exact
-from ..lowered.statements import Lowered, Product
+from ..lowered.statements import Lowered, Product, Status
 
 SWING = 4.0  # over the root of a row's length: a change that every learned layer's bounds allow
 
@@ -21,6 +21,7 @@ class Run(NamedTuple):
     """Each array has a row for each call of each lane."""
 
     outputs: Array
+    saturated: Array
     sources: dict[Product, Array]  # the codes that each learned layer multiplied by its weights
 
 
@@ -69,12 +70,14 @@ class Probe:
 
     def run(self, weights: Sequence[Array]) -> Run:
         self._restore(weights)
-        outputs, sources = [], []
+        outputs, saturated, sources = [], [], []
         for codes in self._codes:
-            outputs.append(self._exact.call("decode", self._exact.call("step", codes)[0])[0])
+            results, status = self._exact.call("step", codes)
+            outputs.append(self._exact.call("decode", results)[0])
+            saturated.append(status & Status.SATURATED.value != 0)
             sources.append({p: np.resize(x, (len(codes), x.shape[1])) for p, x in self._exact.sources.items()})
         stacked = {p: np.vstack([call[p] for call in sources]) for p in sources[0]}
-        return Run(np.vstack(outputs).astype(np.float64), stacked)
+        return Run(np.vstack(outputs).astype(np.float64), np.hstack(saturated), stacked)
 
     def moved(self, layer: int, positions: Array | slice | int, change: float) -> list[Array]:
         """The factory weights, with some of one layer's changed."""

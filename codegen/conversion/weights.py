@@ -18,6 +18,7 @@ from ..lowered.statements import Lowered
 from .probe import Probe, Run
 
 CALLS, LANES = 6, 256
+FEWEST_SOUND_ROWS = 100
 LARGEST_LOSS = 0.1  # of the change that learning made to the outputs
 ROUNDING = 1e-4  # of a value's range: about what 16 bits leave
 POOR_FIT = 0.01  # of a feature's range
@@ -94,6 +95,9 @@ class _Carrier:
     def __init__(self, old: Probe, new: Probe, learned: list[Array], bounded: bool) -> None:
         self.old, self.new, self.learned, self.bounded = old, new, learned, bounded
         self.origins, self.learned_run = _origins(old, new), old.run(learned)
+        # Where the old build saturates, it shows its limits and not its weights.
+        sound = ~self.learned_run.saturated
+        self._sound = sound if sound.sum() >= FEWEST_SOUND_ROWS else np.ones_like(sound)
         first, second = (probe.lowered.calls["step"].outputs for probe in (old, new))
         assert first and second
         self._reach = Interval(np.maximum(first.low, second.low), np.minimum(first.high, second.high))
@@ -101,7 +105,7 @@ class _Carrier:
 
     def difference(self, first: Run, second: Run) -> float:
         gaps = np.clip(first.outputs, *self._reach) - np.clip(second.outputs, *self._reach)
-        return float(np.max(np.sqrt(np.mean(gaps**2, axis=0)) / self._span))
+        return float(np.max(np.sqrt(np.mean(gaps[self._sound] ** 2, axis=0)) / self._span))
 
     def copied(self) -> Carried:
         """Exact, if the builds hold their layers in the same units."""
@@ -121,10 +125,12 @@ class _Carrier:
                 old, new = self.old.features(source), self.new.features(layer)
                 if not old or not new or old.product.bias.size != new.product.bias.size:
                     continue
-                runs = [(self.old.factory_run, self.new.factory_run)]
-                runs += [(self.learned_run, self.new.run(weights))] if with_learned else []
-                old_features = np.vstack([old.of(run) for run, _ in runs])
-                new_features = np.vstack([new.of(run) for _, run in runs])
+                old_features, new_features = old.of(self.old.factory_run), new.of(self.new.factory_run)
+                if with_learned:
+                    run = self.new.run(weights)
+                    both = self._sound & ~run.saturated
+                    old_features = np.vstack([old_features, old.of(self.learned_run)[both]])
+                    new_features = np.vstack([new_features, new.of(run)[both]])
                 rows = changes[layer].rows if layer in changes else self._row_units(layer, old_features, new_features)
                 changes[layer] = change = UnitChange(rows, _column_map(old_features, new_features))
                 step = (self.learned[source] - self.old.factory[source]).reshape(len(rows), -1)

@@ -208,6 +208,18 @@ def test_a_released_folder_gives_its_learned_model_after_the_units_change(releas
     np.testing.assert_allclose(from_onnx, restored(old, blob).step(points(old)), atol=2e-3)
 
 
+def test_weights_that_saturate_the_old_build_still_give_their_model(released):
+    old, _ = released("momentum_int")
+    device, rows = old.host(), points(old, 3000)
+    port = old.lowered.calls["step"].outputs
+    device.learn(rows, np.where(rows > rows.mean(axis=0), port.high, port.low))
+    outputs, status = device.call("step", rows[:100])
+    assert 0 < np.count_nonzero(status) < 90
+    _, run = open_session(old.learned_model(device.save()))
+    from_onnx = np.array([run({"x": row[None]})["y"][0] for row in rows[:100]])
+    np.testing.assert_allclose(from_onnx[status == 0], outputs[status == 0], atol=0.01)
+
+
 def test_the_identity_ignores_the_learners_rule_and_the_layers_names(current, monkeypatch):
     old, blob = current
     monkeypatch.setattr(learner, "WILD", 5.0)
