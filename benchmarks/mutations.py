@@ -186,7 +186,7 @@ def trials(subject, count, rng):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--edits", type=int, default=75, help="that build, for each subject")
+    parser.add_argument("--edits", type=int, default=60, help="that build, for each subject")
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=SUBJECTS)
     options, total = parser.parse_args(), Counter()
     for name in options.subjects:

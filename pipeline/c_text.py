@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 TABLE = re.compile(r"\b(\w+)\s*\[\s*\d+\s*\][\w\s]*=\s*\{([^{}]*)\}")
 _COMMENT_STRING_OR_SPLICE = re.compile(r'/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\\n])*"|\\\r?\n', re.DOTALL)
-_STATEMENT = re.compile(r"^[ \t]*#.*|(?:(?!^[ \t]*#)[^;{}])+", re.MULTILINE)
+_STATEMENT = re.compile(r"^[ \t]*#.*|[{}]|(?:(?!^[ \t]*#)[^;{}])+", re.MULTILINE)
 
 
 class Statement(NamedTuple):
-    """What lies between semicolons and braces, or a directive."""
+    """A directive, a brace, or what lies between those and semicolons."""
 
     start: int  # in the file
     text: str

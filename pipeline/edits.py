@@ -8,7 +8,8 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
 
 from ..codegen import CheckError
 from ..codegen.emit import emit
@@ -17,6 +18,7 @@ from .build import Build
 from .c_text import TABLE, Statement, blank, code_of, statements_of
 from .checks import Check
 
+MOST_PASSAGES = 200  # that are tried, each at the cost of hashing the file
 REMEDY = "Undo the edit, or change the model and compile it again."
 _ASSIGNMENT = re.compile(r"const \w+ v\d+ =|total =|(state->\w+|out|codes|values)\[")
 _SCALAR = re.compile(r"(?<![\w.])(?:\d[\d.]*(?:e[-+]\d+)?f|\d{3,})(?![\w.]| *\])")  # not the shifts and indices
@@ -24,37 +26,42 @@ _HINT = re.compile(r"\w+_UNROLL\s*\(\s*\d+\s*\)|__attribute__\s*\(\((?:[^()]|\([
 
 
 def as_generated(build: Build, file: str) -> str | None:
-    """A folder from 0.1.0 has only the file's hash, which the file as it stands or as it prints today may have."""
+    """A folder from 0.1.0 has only the file's hash, by which the original may be recognised."""
     if file in build.generated:
         return build.generated[file]
-    hashes = build.report.get("hashes", {})
+    digest = build.report.get("hashes", {}).get(file)
+    for text in _possible_originals(build, file) if digest else ():
+        if hashlib.sha256(text.encode("utf-8", "surrogateescape")).hexdigest() == digest:
+            return text
+    return None
 
-    def is_original(text: str) -> bool:
-        return bool(hashlib.sha256(text.encode("utf-8", "surrogateescape")).hexdigest() == hashes.get(file))
 
-    if is_original(build.sources[file]):
-        return build.sources[file]
-    printed = emit(build.lowered, build.name, hashes.get("the model", ""), build.report.get("trimtab"))[file]
-    return printed if is_original(printed) else None
+def _possible_originals(build: Build, file: str) -> Iterator[str]:
+    """The file as it stands; as it prints today; and as it stands, with one passage as that prints today."""
+    yield build.sources[file]
+    model_hash, release = build.report["hashes"].get("the model", ""), build.report.get("trimtab")
+    yield (printed := emit(build.lowered, build.name, model_hash, release)[file])
+    ours, todays = build.sources[file].splitlines(keepends=True), printed.splitlines(keepends=True)
+    changes = [change for change in SequenceMatcher(None, ours, todays).get_opcodes() if change[0] != "equal"]
+    for _, start, end, first, last in changes[:MOST_PASSAGES]:
+        yield "".join([*ours[:start], *todays[first:last], *ours[end:]])
 
 
 def check_statements(build: Build, compilers: Sequence[Compiler]) -> Check:
-    """Code may be added or moved. A statement may be rewritten only if that leaves the machine code as it was."""
+    """Code may be added. A statement may be rewritten or moved only if that leaves the machine code as it was."""
     file = f"{build.name}.c"
     source, original = build.sources[file], as_generated(build, file)
     if original is None:
         return _check_scalars(build, file)
     expected, found = _statements(original), _statements(source)
-    lost = _first_surplus(expected, found)
-    if lost is None:
-        return Check("statements", True, f"The C has all {len(expected):,} generated statements, with their numbers.")
+    remaining = (statement.tokens for statement in found)
+    if all(statement.tokens in remaining for statement in expected):
+        return Check("statements", True, "The C has every generated statement, with its numbers, in order.")
     if same_machine_code(build.sources, build.sources | {file: original}, compilers):
         return Check("statements", True, f"{file} is edited, and compiles to the same code as it did when generated.")
-    change = f"{file} has lost the generated statement '{lost.text}'"
-    if new := _first_surplus(found, expected):
-        line = source.count("\n", 0, new.start) + 1
-        change = f"line {line} of {file} has '{new.text}', and the generated '{lost.text}' is gone"
-    return Check("statements", False, f"{change}. {REMEDY}")
+    lost, start = _first_change(expected, found)
+    line = source.count("\n", 0, start) + 1
+    return Check("statements", False, f"line {line} of {file} no longer has the generated '{lost.text}'. {REMEDY}")
 
 
 def _check_scalars(build: Build, file: str) -> Check:
@@ -78,11 +85,11 @@ def _statements(source: str) -> list[Statement]:
     return list(statements_of(code))
 
 
-def _first_surplus(these: Sequence[Statement], others: Sequence[Statement]) -> Statement | None:
-    """Of the statements that occur more often here than among the others, the first that is out of step with them."""
-    surplus = Counter(s.tokens for s in these) - Counter(s.tokens for s in others)
-    in_step = {s for s, other in zip(these, others, strict=False) if s.tokens == other.tokens}
-    return min((s for s in these if s.tokens in surplus), key=lambda s: s in in_step, default=None)
+def _first_change(expected: Sequence[Statement], found: Sequence[Statement]) -> tuple[Statement, int]:
+    """A generated statement that is gone, and where in the file it would be."""
+    matcher = SequenceMatcher(None, [s.tokens for s in expected], [s.tokens for s in found])
+    _, lost, _, instead, _ = next(change for change in matcher.get_opcodes() if change[0] in ("replace", "delete"))
+    return expected[lost], found[min(instead, len(found) - 1)].start if found else 0
 
 
 def same_machine_code(files: Mapping[str, str], others: Mapping[str, str], compilers: Sequence[Compiler]) -> bool:

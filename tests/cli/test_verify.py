@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -92,7 +93,7 @@ def test_line_endings_and_layout_may_change(trimtab, learner):
         )
         path.write_bytes(text.replace("\n", "\r\n").encode())
     code, printed = trimtab("verify", "out")
-    assert code == 0 and "generated statements" in printed
+    assert code == 0 and "every generated statement" in printed
 
 
 def test_every_table_of_a_learner_is_checked(learner):
@@ -157,7 +158,8 @@ def test_a_loop_in_reset_that_is_one_short_fails(learner):
 def test_a_statement_that_no_call_reaches_is_checked_too(learner):
     unreached = edited(learner, r"\? low : high;", "? low : high - 1;")
     check = check_statements(unreached, [host_compiler()])
-    assert not check.passed and re.search(r"line \d+ of m.c has 'return .* high - 1'", check.message)
+    line = learner.sources["m.c"].split("? low : high;")[0].count("\n") + 1
+    assert not check.passed and re.match(rf"line {line} of m.c .* 'return .* low : high'", check.message)
     renamed = re.sub(r"\b(flags|m_table_\w+)\b", r"my_\1", learner.sources["m.c"]).replace("i++", "++i")
     check = check_statements(replace(learner, sources=learner.sources | {"m.c": renamed}), [host_compiler()])
     assert check.passed and "same code" in check.message
@@ -171,6 +173,16 @@ def test_a_released_folder_gets_these_checks_too(folder):
     assert not check_tables(build.lowered, source[f"{build.name}.c"]).passed
     assert not check_statements(edited(build, r"(_clampf?\(.*, )(\d{5})", less_one), [host_compiler()]).passed
     assert check_statements(edited(build, "#include <float.h>", r"/* reviewed */\n\g<0>"), []).passed
+
+
+def test_an_original_is_recognised_by_its_hash_where_the_folder_has_no_copy(learner):
+    """As for a release that printed one line differently."""
+    older = replace(edited(learner, "#include <float.h>", "#include <float.h>\n#include <limits.h>"), generated={})
+    older.report = older.report | {
+        "hashes": older.report["hashes"] | {"m.c": sha256(older.sources["m.c"].encode()).hexdigest()}
+    }
+    check = check_statements(edited(older, r"\? low : high;", "? high : low;"), [host_compiler()])
+    assert not check.passed and "no longer has the generated" in check.message
 
 
 def test_another_models_file_fails(trimtab):
