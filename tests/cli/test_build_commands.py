@@ -14,7 +14,9 @@ import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node
-from support import COMPILE, mlp, model_of, needs
+from support import COMPILE, ROOT, mlp, model_of, needs
+
+from trimtab.pipeline import Build
 
 
 def contents(folder):
@@ -87,6 +89,17 @@ def test_compiles_at_once_leave_one_whole_build(trimtab, tmp_path):
     assert [process.wait() for process in compiles] == [0, 0, 0]
     assert trimtab("verify", "out")[0] == 0
     assert not list((tmp_path / "out").rglob(".*"))
+
+
+def test_convert_writes_a_blob_that_the_rebuild_restores(trimtab):
+    old = ROOT / "tests/stored/learner1"
+    options = "--ranges", "r.json", "--learn", "momentum", "--target", "generic"
+    assert trimtab("compile", old / "reference/model.onnx", "-o", "out", *options)[0] == 0
+    assert trimtab("convert", old, "r.json", "out", "-o", "new.bin")[0] == 2 and not Path("new.bin").exists()
+    assert trimtab("convert", old, old / "blob.bin", "out", "-o", "new.bin")[0] == 0
+    device = Build.load("out").host()
+    assert device.restore(Path("new.bin").read_bytes()) == 0
+    np.testing.assert_allclose(device.step([[0.5, -0.5], [-0.7, 0.2]]), [[0.15], [-0.21]], atol=0.02)  # as taught
 
 
 def with_node(kind, **attributes):

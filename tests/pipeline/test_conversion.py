@@ -158,6 +158,7 @@ def test_weights_covariance_and_memory_survive_a_change_of_arithmetic(current, i
         np.testing.assert_array_equal(again[signal], words)
 
 
+@pytest.mark.slow
 def test_in_other_units_the_filter_stays_as_sure_of_its_outputs(current):
     old, blob = current
     new = rebuilt(old, ranges=WIDER | {"y": {"low": -4, "high": 5}})
@@ -208,6 +209,7 @@ def test_a_released_folder_gives_its_learned_model_after_the_units_change(releas
     np.testing.assert_allclose(from_onnx, restored(old, blob).step(points(old)), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_weights_that_saturate_the_old_build_still_give_their_model(released):
     old, _ = released("momentum_int")
     device, rows = old.host(), points(old, 3000)
