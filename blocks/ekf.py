@@ -7,18 +7,20 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..codegen import InputError
+from ..codegen import InputError, Value, concatenate, switch, where
 from ..codegen import operations as op
-from ..codegen.derive import pull_back
-from ..codegen.graph import Node, schedule
+from ..codegen.graph import Node
 from ..codegen.kalman import Measurement, kalman_update
 from ..codegen.programs import Signal, variable
-from .learner import Learner, Lesson
+from .learnable import Learnable
+from .learner import Learner
+from .lesson import Lesson, Steps
 
 SMALLEST_USEFUL_BLOCK = 4
 LARGEST_DRIFT = 0.02
 LONGEST_STEP = 4.0  # prior deviations; a longer one can throw a neuron into saturation, where it never learns again
 LARGEST_BLOCK = 1024  # at the largest drift, a variance then stays under 1.5 between two checks of its row
+DESCENT_RATE, STABLE_RATE = 0.7, 1.5  # the share of an error that a gradient step removes: typically, and at most
 
 Shape = tuple[int, int]  # a layer's neurons, and the weights of each with its bias
 
@@ -33,7 +35,7 @@ class Ekf(Learner):
 
     method: str = field(default="ekf", init=False)
     drift: float = 1e-3
-    ram: int = 32_768
+    ram: int = 45_056
 
     def __post_init__(self) -> None:
         check_drift(self.drift)
@@ -50,13 +52,17 @@ class Ekf(Learner):
                 return layers[first:]
         return layers if self.layers else layers[-1:]
 
+    def needs_evidence(self, network: Learnable) -> bool:
+        """Recursive least squares averages its noise away."""
+        return self.drift > 0 or not network.is_linear
+
     def _fitting(self, shapes: Sequence[Shape], outputs: int, smallest: int) -> Measurement | None:
         """The filter with the largest blocks that fits."""
         filters = (Measurement(blocks, (0,) * outputs, self.drift**2) for blocks in _blockings(shapes, smallest))
         return next((f for f in filters if _bytes(f) <= self.ram and max(f.blocks) <= LARGEST_BLOCK), None)
 
-    def updates(self, lesson: Lesson) -> dict[Node, Node]:
-        weights, outputs = lesson.network.weights, lesson.predicted.size
+    def steps(self, lesson: Lesson) -> Steps:
+        weights, outputs = lesson.network.weights, lesson.target.size
         settings = self._fitting([state.data.shape for state in weights], outputs, 1)
         if settings is None:
             least = Measurement((1,) * sum(state.size for state in weights), (0,) * outputs, self.drift**2)
@@ -64,25 +70,31 @@ class Ekf(Learner):
                 f"learning needs at least {_bytes(least):,} bytes of RAM, and may take {self.ram:,}. Raise "
                 "--learn-ram, or choose smaller layers with --learn-layers."
             )
-        slopes = pull_back(lesson.predicted.node, op.constant(1, outputs), weights)
-        if not set(weights).isdisjoint(schedule(slopes)):  # the outputs are not linear in the weights
+        if not lesson.network.is_linear:
             settings = replace(settings, longest_step=LONGEST_STEP)
         initial = settings.initial_factors()
         factors = variable(Signal("(covariance)", initial.shape, "covariance", initial=initial))
         # Scaling both a row and its innovation by the trust is the same as raising that sample's noise.
-        jacobian = [
-            op.affine(piece, deviation)
-            for unit in np.diag(1 / lesson.noise)
-            for piece, deviation in zip(
-                pull_back(lesson.predicted.node, (lesson.trust * unit).node, weights),
-                lesson.network.deviations,
-                strict=True,
-            )
-        ]
-        innovations = lesson.trusted_error / lesson.noise
-        correction, following = kalman_update(settings, factors, op.concat(jacobian), innovations.node)
-        steps = [op.take(correction, np.arange(span.start, span.stop)) for span in op.spans(weights)]
-        return {factors: following} | lesson.moved(steps)
+        trust, error = lesson.trust, lesson.trusted_error
+        if lesson.evidence:
+            trust, error = (where(lesson.evidence.excited, value, 0.0) for value in (trust, error))
+        jacobian = concatenate(
+            [piece for unit in np.diag(1 / lesson.noise) for piece in lesson.gradients(trust * unit)]
+        )
+        correction, following = kalman_update(settings, factors, jacobian.node, (error / lesson.noise).node)
+        steps = [Value(correction, (settings.size,))[span] for span in op.spans(weights)]
+        return Steps(
+            steps, {factors: following}, _descent(lesson, lesson.evidence.offset_share) if lesson.evidence else ()
+        )
+
+
+def _descent(lesson: Lesson, share: Value) -> list[Value]:
+    """At one input, the filter would explain noise by slopes that it cannot see. This is the shortest step instead."""
+    scaled = lesson.typical_jacobians * np.sqrt(lesson.gains)[:, None]
+    steepest = np.linalg.eigvalsh(scaled @ scaled.swapaxes(1, 2)).max()
+    rate = DESCENT_RATE / max(1, DESCENT_RATE * steepest / STABLE_RATE)
+    steps = lesson.gradients(lesson.trusted_error * share * (rate * lesson.gains))
+    return switch(share > 0.0, [lambda: [np.zeros(step.size) for step in steps], lambda: steps])  # saves cycles
 
 
 def check_drift(drift: float) -> None:
@@ -91,8 +103,8 @@ def check_drift(drift: float) -> None:
 
 
 def _bytes(settings: Measurement) -> int:
-    """Besides its factors, each weight has a master and two working copies, its derivatives, and temporaries."""
-    return 4 * (settings.places["end"] + settings.size * (6 + settings.rows) + len(settings.blocks))
+    """Besides its factors, each weight has a master, a candidate, working copies, its derivatives, and temporaries."""
+    return 4 * (settings.places["end"] + settings.size * (9 + settings.rows) + len(settings.blocks))
 
 
 def _blockings(shapes: Sequence[Shape], smallest: int) -> Iterator[tuple[int, ...]]:

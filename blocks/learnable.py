@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from ..codegen import InputError, Program
+from ..codegen import InputError, Program, Value
 from ..codegen import operations as op
 from ..codegen.calibrate import Calibration
 from ..codegen.curves import CURVE
+from ..codegen.derive import pull_back
 from ..codegen.graph import Interval, Node, schedule, users_of
 from ..codegen.programs import Entry, Signal, variable
 
@@ -28,6 +30,27 @@ class Learnable:
     def reach(self) -> Interval:
         """How far learning may move the outputs."""
         return Interval(*np.hstack([signal.range for signal in self.step.outputs if signal.range]))
+
+    @cached_property
+    def predicted(self) -> Value:
+        """The outputs, side by side."""
+        return Value(op.concat(list(self.step.outputs.values())), self.reach.low.shape)
+
+    @property
+    def given(self) -> list[Node]:
+        """The inputs and the memory that a prediction is made from."""
+        variables = (node for node in schedule([self.predicted.node]) if node.operation is op.VARIABLE)
+        return [*self.step.inputs, *(node for node in variables if node.data.role == "state")]
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the outputs are linear in the weights."""
+        slopes = pull_back(self.predicted.node, op.constant(1, self.predicted.size), self.weights)
+        return set(self.weights).isdisjoint(schedule(slopes))
+
+    def changes(self, steps: Sequence[Value]) -> list[Value]:
+        """Of each layer's weights, from its step in units of its prior deviation."""
+        return [step.reshape(-1) * deviation for step, deviation in zip(steps, self.deviations, strict=True)]
 
 
 def learnable_layers(program: Program, names: Sequence[str] = ()) -> list[Node]:

@@ -13,31 +13,17 @@ from ..codegen import operations as op
 from ..codegen.calibrate import Calibration, calibrate
 from ..codegen.graph import Array, Interval, Node
 from ..codegen.programs import Entry, Signal, variable
+from .candidate import Candidate
+from .evidence import Evidence
 from .learnable import Learnable, learnable_layers, make_learnable
+from .lesson import Lesson, Steps
+from .memory import learner_state
 
 DEFAULT_NOISE = 0.002  # of the width of each output's range
 FINEST_NOISE = 1e-6  # likewise; 32 bits resolve little more
 WILD = 6.0  # times the recent mean error, which is 4.8 deviations of Gaussian noise
 RECENT_SAMPLES = 16
 FIRST_MEAN_ERROR = 1 / 32  # of the width
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """One call's sample. Errors are the target less the prediction, in physical units."""
-
-    network: Learnable
-    calibration: Calibration  # of the network before it was made learnable
-    predicted: Value
-    target: Value
-    noise: Array
-    trust: Value  # one, or for a wild sample the share of its error that is believable
-    trusted_error: Value
-
-    def moved(self, steps: Sequence[Node]) -> dict[Node, Node]:
-        """The next weights, from each layer's step in units of its prior deviation."""
-        layers = zip(self.network.weights, self.network.deviations, steps, strict=True)
-        return {weights: op.add(weights, op.affine(step, deviation)) for weights, deviation, step in layers}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,15 +42,12 @@ class Learner(ABC):
     def choose_layers(self, layers: list[Node], outputs: int) -> list[Node]:
         return layers
 
+    def needs_evidence(self, network: Learnable) -> bool:
+        """Whether noise could lead this learner astray."""
+        return True
+
     @abstractmethod
-    def updates(self, lesson: Lesson) -> dict[Node, Node]:
-        """The next weights, and the next value of any state that the learner keeps."""
-
-
-def learner_state(name: str, reach: Interval, initial: Array | float) -> Value:
-    """Memory that is saved and reset with the weights."""
-    start = np.broadcast_to(initial, reach.low.shape).astype(np.float64)
-    return Value(variable(Signal(name, start.shape, "learner", reach, initial=start)), start.shape)
+    def steps(self, lesson: Lesson) -> Steps: ...
 
 
 def with_learner(program: Program, learner: Learner, calibration: Calibration | None = None) -> Program:
@@ -77,23 +60,38 @@ def with_learner(program: Program, learner: Learner, calibration: Calibration | 
     return replace(program, entries={**program.entries, "step": network.step, "learn": learn})
 
 
-def learning_entry(network: Learnable, calibration: Calibration, learner: Learner) -> Entry:
-    reach, count = network.reach, len(network.reach.low)
+def learning_entry(network: Learnable, calibration: Calibration, learner: Learner, guarded: bool = True) -> Entry:
+    """If `guarded`, the learner trains a candidate, and the weights in use move only on evidence of a change."""
+    reach = network.reach
     noise = checked_noise(learner.noise, 2 * reach.radius)
-    target = Value(variable(Signal("(target)", (count,), "input", reach)), (count,))
-    predicted = Value(op.concat(list(network.step.outputs.values())), (count,))
+    widths = np.maximum(2 * reach.radius, 2 * noise)
+    target = Value(variable(Signal("(target)", reach.low.shape, "input", reach)), reach.low.shape)
+    box = Interval(*np.hstack([node.data.range or calibration.range_of(node) for node in network.given]))
+
+    evidence = candidate = None
+    if guarded and learner.needs_evidence(network):
+        with named("evidence"):
+            given = Value(op.concat(network.given), box.low.shape)
+            position = (given - box.middle) / np.where(box.radius > 0, box.radius, np.inf)
+            evidence = Evidence(position, (target - network.predicted) / widths, noise / widths)
+            candidate = Candidate(network, evidence)
+    trained = candidate.network if candidate else network
 
     with named("update"):
-        # A lasting change raises the mean by a third with each sample, and so is soon believed.
-        most = np.maximum(2 * reach.radius, 2 * noise)
-        mean = learner_state("(mean error)", Interval(noise, most), np.maximum(FIRST_MEAN_ERROR * most, noise))
-        error, limit = target - predicted, WILD * mean
+        # Huber weighting. A lasting change raises the mean by a third with each sample, and so is soon believed.
+        mean = learner_state("(mean error)", Interval(noise, widths), np.maximum(FIRST_MEAN_ERROR * widths, noise))
+        error, limit = target - trained.predicted, WILD * mean
         trusted = clip(error, -limit, limit)
         trust = clip(limit / maximum(abs(error), limit), 0.0, 1.0)
-        following = maximum(mean + (abs(trusted) - mean) / RECENT_SAMPLES, noise)
-        updates = learner.updates(Lesson(network, calibration, predicted, target, noise, trust, trusted))
-        updates[mean.node] = following.node
+        steps = learner.steps(Lesson(trained, box, target, noise, trust, trusted, evidence))
+        changes, memory = candidate.vetted(steps, error / widths) if candidate else (network.changes(steps.layers), {})
+
+        updates = steps.memory | memory
+        updates |= {state: op.add(state, change.node) for state, change in zip(network.weights, changes, strict=True)}
+        updates[mean.node] = maximum(mean + (abs(trusted) - mean) / RECENT_SAMPLES, noise).node
         learn = Entry(network.step.inputs, {}, updates, target.node, (abs(error) > limit).node)
+    if candidate:
+        learn = learn.rewritten(lambda old, new: candidate.weights.get(old, new))
     return on_master_weights(learn)
 
 

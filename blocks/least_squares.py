@@ -9,11 +9,13 @@ import numpy as np
 from .. import codegen as tt
 from ..codegen import InputError, Value
 from ..codegen import operations as op
-from ..codegen.graph import Interval, Node
+from ..codegen.graph import Interval
 from ..codegen.kalman import Measurement, kalman_update
 from ..codegen.programs import Signal, variable
 from .ekf import check_drift
-from .learner import Learner, Lesson, learner_state
+from .learner import Learner
+from .lesson import Lesson, Steps
+from .memory import learner_state
 
 MOST_SMOOTHING = 0.95
 # Integers round a step in proportion to the largest that it could be, so both of its factors are bounded.
@@ -44,7 +46,7 @@ class LeastSquares(Learner):
     def description(self) -> str:
         return "recursive least squares"
 
-    def updates(self, lesson: Lesson) -> dict[Node, Node]:
+    def steps(self, lesson: Lesson) -> Steps:
         settings = Measurement(self.blocks, (0,), self.drift**2)
         initial = settings.initial_factors()
         factors = variable(Signal("(covariance)", initial.shape, "covariance", initial=initial))
@@ -54,7 +56,7 @@ class LeastSquares(Learner):
         past = learner_state("(past regressors)", Interval(*np.outer([-memory, memory], self.reach.magnitude)), 0.0)
         unexplained = learner_state("(unexplained)", Interval(-most, most), 0.0)
         # A wild or huge sample is scaled down as a whole, which leaves it a true equation of less weight.
-        latest = (lesson.target - lesson.predicted) / lesson.noise
+        latest = (lesson.target - lesson.network.predicted) / lesson.noise
         trust = tt.minimum(tt.min(lesson.trust), LARGEST_ERROR / tt.maximum(tt.max(abs(latest)), LARGEST_ERROR))
         row = self.smoothing * past + trust * self.regressors
         errors = tt.clip(self.smoothing * unexplained + trust * latest, -most, most)
@@ -64,4 +66,4 @@ class LeastSquares(Learner):
         gain = tt.clip(Value(correction, row.shape), -LARGEST_GAIN, LARGEST_GAIN)
         left = errors * (1 - tt.clip(gain @ row, 0.0, 1.0))
         kept = {factors: following, past.node: row.node, unexplained.node: left.node}
-        return kept | lesson.moved([(errors[:, None] * gain).node])
+        return Steps([errors[:, None] * gain], kept)

@@ -17,7 +17,8 @@ from ..codegen.reference import Reference
 from .arguments import range_of
 from .ekf import Ekf, check_drift
 from .learnable import Learnable
-from .learner import learner_state, learning_entry
+from .learner import learning_entry
+from .memory import learner_state
 
 EFFECTS = (0.25, 2.0)  # the least and the most of its modelled effect that the actuator is believed to have
 KNOTS = 12  # of the condition, at which the model's slope is tabulated
@@ -83,7 +84,9 @@ class Mismatch:
         features = tt.input("(features)", sample.size - 1, low=-2, high=2)
         reach = Signal("", (1,), "output", Interval(np.array([-2.0]), np.array([2.0])))
         network = Learnable(Entry((features.node,), {reach: self._layer(features).node}), [self._weights], [DEVIATION])
-        plain = learning_entry(network, Calibration(), Ekf(noise=2 * settings.dead_zone, drift=settings.drift))
+        plain = learning_entry(
+            network, Calibration(), Ekf(noise=2 * settings.dead_zone, drift=settings.drift), guarded=False
+        )
         with tt.named("dead zone"):
             predicted = Value(op.spelled_out(self._layer(smoothed[:-1]).node), (1,))
             target = smoothed[-1:] - tt.clip(smoothed[-1:] - predicted, -settings.dead_zone, settings.dead_zone)

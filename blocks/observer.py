@@ -11,7 +11,7 @@ from ..codegen import Value
 from ..codegen.builder import map_rows
 from ..codegen.graph import Interval
 from .fast_model import ModelNetwork, normalised, nudge
-from .learner import learner_state
+from .memory import learner_state
 
 LARGEST_ROW = 8.0  # in the network's units: the bound on a miss, and on what the history stack holds
 LEAK = 0.02  # kappa, of the e-modification

@@ -136,7 +136,9 @@ def _gray_box(outputs: Value, commands: Value, settings: GrayBox, pairs: Value |
         drift=settings.drift,
         smoothing=settings.smoothing,
     )
-    return Program({"step": step, "learn": learning_entry(Learnable(step, [weights], [1.0]), proof, learner)})
+    return Program(
+        {"step": step, "learn": learning_entry(Learnable(step, [weights], [1.0]), proof, learner, guarded=False)}
+    )
 
 
 def _blocks(pairs: int, linear: int) -> tuple[int, ...]:

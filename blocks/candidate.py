@@ -1,0 +1,52 @@
+"""The weights that a learner trains. They replace those in use only once they predict better."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..codegen import Value, maximum, where
+from ..codegen import operations as op
+from ..codegen.graph import Interval, Node
+from ..codegen.programs import variable
+from .evidence import Evidence
+from .learnable import Learnable
+from .lesson import Steps
+from .memory import learner_state
+
+
+class Candidate:
+    """It is kept as its difference from the weights in use, and takes part only while the inputs are excited.
+
+    `network` reads it through stand-ins, each of which is to be replaced by its entry in `weights`.
+    """
+
+    def __init__(self, in_use: Learnable, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._differences: list[Value] = []
+        self.weights: dict[Node, Node] = {}
+        stand_ins = {state: variable(state.data) for state in in_use.weights}
+        for k, state in enumerate(in_use.weights):
+            farthest = state.data.range.radius
+            difference = learner_state(f"(candidate {k})", Interval(-farthest, farthest), 0.0)
+            self._differences.append(difference)
+            self.weights[stand_ins[state]] = op.add(state, where(evidence.excited, difference, 0.0).node)
+        step = in_use.step.rewritten(lambda old, new: stand_ins.get(old, new))
+        self.network = replace(in_use, step=step, weights=list(self.weights))
+
+    def vetted(self, steps: Steps, residual: Value) -> tuple[list[Value], dict[Node, Node]]:
+        """From the candidate's steps and its residual: how the weights in use change, and the next memory."""
+        evidence = self._evidence
+        wins = evidence.rival_wins(residual)
+        dropped = maximum(wins, evidence.at_rest)
+        own = self.network.changes(steps.layers)
+        against_offset = (
+            self.network.changes(steps.against_offset)
+            if steps.against_offset
+            else [evidence.offset_share * change for change in own]
+        )
+        changes, memory = [], dict(evidence.updates)
+        for difference, change, otherwise in zip(self._differences, own, against_offset, strict=True):
+            ahead = difference + where(evidence.excited, change, 0.0)
+            memory[difference.node] = where(dropped, 0.0, ahead).node
+            changes.append(where(wins, ahead, otherwise))
+        return changes, memory

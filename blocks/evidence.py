@@ -1,0 +1,146 @@
+"""Sequential tests that tell a change of the plant from noise, so that noise moves no weight that `step` uses.
+
+Positions run from -1 to 1 over the range of each input, and residuals are shares of each output's range.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .. import codegen as tt
+from ..codegen import Value
+from ..codegen.graph import Array, Interval, Node
+from .memory import learner_state
+
+NOVEL_DISTANCE = 0.16  # 8% of an input's range, which jitter of 1% does not reach
+JUMP_DISTANCE = 0.4  # from the recent positions, beyond which two samples share no residual worth removing
+BURST = 4  # samples that count as excited at each novel position
+PATIENCE = 64  # samples without excitation, after which the plant is at rest
+
+CENTRE_SAMPLES, SLOPE_SAMPLES = 8, 32
+SLOPE_AGREEMENT = 0.4  # 3.2 deviations of a mean of random signs; a false alarm only starts a contest
+
+WINNING_LEAD = 22.0  # in log-likelihood, which noise reaches less than once in e^22 samples
+HANDICAP = 0.005  # for each sample, so that a tie is never a win
+WINNING_STREAK = 64  # samples after a win, whose steps are adopted at once
+WHITENING = 0.8
+CONTEST_SAMPLES = 8
+
+OFFSET_SAMPLES = np.array([[4.0], [32.0], [256.0]])
+OFFSET_DEVIATIONS = 6.0
+OFFSET_TAPER = 0.25  # of the threshold: the excess that earns a whole step
+
+FIRST_SCATTER, FIRST_SAMPLES, SCATTER_SAMPLES = 1 / 128, 4, 64
+LEAST_SCATTER = 0.25  # of the stated noise
+LARGEST_SCORE = 4.0  # deviations, so that a wild sample proves nothing
+
+
+class Evidence:
+    """What one call's sample says.
+
+    excited: whether the inputs are telling something new.
+    at_rest: whether they have long told nothing.
+    offset_share: how much of a gradient step the mean of the residual justifies.
+    updates: the next value of the tests' memory.
+    """
+
+    def __init__(self, position: Value, residual: Value, noise: Array) -> None:
+        """`residual` is that of the weights in use."""
+        self.updates: dict[Node, Node] = {}
+        self._least_scatter = LEAST_SCATTER * noise
+        self._residual = _within_range(residual)
+        self._last_residual = self._previous("(last residual)", self._residual)
+        self._motion = position - self._running_mean("(centre)", position, 1, CENTRE_SAMPLES)[0]
+        change = self._residual - self._last_residual
+        scatter = self._scatter(change)
+
+        sloped = tt.where(scatter > 2 * self._least_scatter, self._follows_motion(change), 0)
+        informative = tt.maximum(self._is_novel(position), tt.max(sloped))
+        counter = self._memory("(idle samples)", 1, 0, PATIENCE, PATIENCE)
+        idle = tt.where(informative, 0, tt.minimum(counter + 1, PATIENCE))
+        self.updates[counter.node] = idle.node
+        self.excited, self.at_rest = idle < BURST, idle == PATIENCE
+        shares = self._offset_shares(scatter)
+        self.offset_share = tt.where(self.excited, tt.max(shares[-1]), tt.max(shares))
+
+    def rival_wins(self, residual: Value) -> Value:
+        """Whether other weights, which leave this residual, have been shown to predict some output better.
+
+        This is Page's cumulative sum of the log-likelihood ratio, on samples that neither has learned from.
+        """
+        residual = _within_range(residual)
+        # Along a smooth path a learner also follows correlated noise. Whitening denies it the credit for that.
+        pole = tt.where(tt.max(abs(self._motion)) > JUMP_DISTANCE, 0.0, WHITENING)
+        ours = self._residual - pole * self._last_residual
+        theirs = residual - pole * self._previous("(rival's last residual)", residual)
+        size = self._running_mean("(rival's mean error)", abs(theirs), 2, CONTEST_SAMPLES, FIRST_SCATTER)[1]
+        precision = 1 / tt.maximum(np.sqrt(np.pi / 2) * size, self._least_scatter)
+        ours, theirs = (tt.clip(error * precision, -LARGEST_SCORE, LARGEST_SCORE) for error in (ours, theirs))
+        log_ratio = (ours * ours - theirs * theirs) / 2
+
+        lead = self._memory("(lead)", residual.size, 0, WINNING_LEAD)
+        total = tt.maximum(lead + tt.where(self.excited, log_ratio - HANDICAP, 0.0), 0.0)
+        won = tt.max(total) > WINNING_LEAD
+        self.updates[lead.node] = tt.where(tt.maximum(won, self.at_rest), 0.0, tt.minimum(total, WINNING_LEAD)).node
+
+        streak = self._memory("(streak)", 1, 0, WINNING_STREAK)
+        remaining = tt.where(won, WINNING_STREAK, tt.maximum(streak - 1, 0))
+        self.updates[streak.node] = remaining.node
+        return tt.minimum(remaining, self.excited)
+
+    def _scatter(self, change: Value) -> Value:
+        """The deviation of the noise, from successive differences, which an offset does not enter."""
+        least = self._least_scatter
+        scatter = self._memory("(scatter)", change.size, least, 1, np.maximum(FIRST_SCATTER, least))
+        count = self._memory("(scatter's samples)", 1, FIRST_SAMPLES, SCATTER_SAMPLES, FIRST_SAMPLES)
+        latest = tt.minimum(np.sqrt(np.pi) / 2 * abs(change), LARGEST_SCORE * scatter)
+        weight = tt.where(count == FIRST_SAMPLES, 0.0, 1 / count)  # the first sample has no difference
+        self.updates[scatter.node] = tt.clip(scatter + weight * (latest - scatter), least, 1.0).node
+        self.updates[count.node] = tt.minimum(count + 1, SCATTER_SAMPLES).node
+        return scatter
+
+    def _is_novel(self, position: Value) -> Value:
+        anchor = self._memory("(anchor)", position.size, -1, 1)
+        novel = tt.max(abs(position - anchor)) > NOVEL_DISTANCE
+        self.updates[anchor.node] = tt.where(novel, position, anchor).node
+        return novel
+
+    def _follows_motion(self, change: Value) -> Value:
+        """For each output, whether the inputs' motion, however small, predicts which way its residual changes."""
+        rising = change > 0.0
+        uphill = tt.where(rising[:, None], self._motion, -self._motion)
+        slopes = self._running_mean("(slopes)", uphill, 2, SLOPE_SAMPLES)[0]
+        agrees = tt.where((slopes @ self._motion > 0.0) == rising, 1.0, -1.0)
+        return self._running_mean("(agreement)", agrees, 1, SLOPE_SAMPLES)[1] > SLOPE_AGREEMENT
+
+    def _offset_shares(self, scatter: Value) -> Value:
+        """Shaped [time scale, output]. A mean that needs long to show is removed as slowly."""
+        score = tt.clip(self._residual / scatter, -LARGEST_SCORE, LARGEST_SCORE)
+        scores = tt.broadcast_to(score, (len(OFFSET_SAMPLES), score.size))
+        means = self._running_mean("(offsets)", scores, LARGEST_SCORE, OFFSET_SAMPLES)[1]
+        thresholds = OFFSET_DEVIATIONS / np.sqrt(2 * OFFSET_SAMPLES - 1)
+        rates: Array = OFFSET_SAMPLES[0] / OFFSET_SAMPLES
+        return tt.clip((abs(means) / thresholds - 1) / OFFSET_TAPER, 0.0, 1.0) * rates
+
+    def _previous(self, name: str, residual: Value) -> Value:
+        previous = self._memory(name, residual.size, -1, 1)
+        self.updates[previous.node] = residual.node
+        return previous
+
+    def _running_mean(
+        self, name: str, value: Value, reach: float, samples: Array | int, initial: float = 0.0
+    ) -> tuple[Value, Value]:
+        """Before this sample, and with it."""
+        memory = self._memory(name, value.size, -reach, reach, initial)
+        before = memory.reshape(*value.shape)
+        after = before + (value - before) / samples
+        self.updates[memory.node] = after.node
+        return before, after
+
+    @staticmethod
+    def _memory(name: str, size: int, low: Array | float, high: float, initial: Array | float = 0.0) -> Value:
+        return learner_state(name, Interval(np.zeros(size) + low, np.zeros(size) + high), initial)
+
+
+def _within_range(residual: Value) -> Value:
+    return tt.clip(residual, -1.0, 1.0)
