@@ -11,7 +11,7 @@ from ..codegen import Status
 from ..codegen.emit.text import comment
 from ..codegen.layers import INPUTS, OUTPUTS
 from ..codegen.lowered.constants import Constants
-from ..codegen.lowered.statements import Assign, Buffer, Dense, Lowered, Statement, flattened, own_buffers
+from ..codegen.lowered.statements import BANKS, Assign, Buffer, Dense, Lowered, Statement, flattened, own_buffers
 from ..runtime.profiling import Profiler
 from .build import Build
 
@@ -28,7 +28,7 @@ def layer_costs(build: Build, layers: Sequence[str]) -> dict[str, dict[str, int 
         label: {
             "cycles": None if cycles is None else cycles[label],
             "constants": constants[label],
-            "ram": _bytes(written[label], "scratch", "state") + 2 * _bytes(read[label], "banked"),
+            "ram": _bytes(written[label], "scratch", "state") + BANKS * _bytes(read[label], "banked"),
         }
         for label in layers
     }

@@ -34,8 +34,8 @@ class Scope:
         self.used.add("state")
         if buffer.kind == "scratch":
             return f"state->{self.function.name}_{buffer.dtype}", self.function.places[buffer.name]
-        bank = f"[state->bank[0]{' ^ 1' * writing}]" * (buffer.kind == "banked")
-        return f"state->{buffer.name}{bank}", 0
+        bank = f"[state->{buffer.channel}_banks[{self.unit.prefix.upper()}_{'SPARE' if writing else 'HELD'}_BANK]]"
+        return f"state->{buffer.name}{bank if buffer.kind == 'banked' else ''}", 0
 
     def pointer(self, ref: Ref) -> str:
         array, start = self.array(ref.buffer)

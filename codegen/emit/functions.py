@@ -9,6 +9,7 @@ from ...firmware_templates import render
 from ..graph import schedule
 from ..lowered.loops import is_idle
 from ..lowered.statements import (
+    Acquire,
     Assign,
     Buffer,
     Dense,
@@ -25,12 +26,13 @@ from ..lowered.statements import (
     Unfrozen,
 )
 from .expressions import ElementPrinter, Scope
-from .learning import kalman_call, no_sample, transfer_lines
+from .learning import bank_lines, kalman_call, no_sample, transfer_lines
 from .text import C_TYPES, comment, indented
 from .unit import Unit
 
 MOST_PAIRED_CHECKS = 128  # inputs; each pair takes 12 bytes of code
 UNROLLED_OPERATIONS = 48  # in one turn of a loop over elements
+_INLINED = Require | Unfrozen | Publish | Acquire
 
 
 def declaration(prefix: str, function: Function, buffer: Buffer) -> str:
@@ -95,7 +97,7 @@ class FunctionPrinter:
     def _by_layer(self, statements: Sequence[Statement], here: str) -> list[str]:
         """Calls of a function for each layer, but for the one that this code is in, and for what may return."""
         lines, needed = [], [statement for statement in statements if not is_idle(statement, self.function.places)]
-        for (label, inline), group in groupby(needed, lambda s: (s.label, isinstance(s, Require | Unfrozen | Publish))):
+        for (label, inline), group in groupby(needed, lambda s: (s.label, isinstance(s, _INLINED))):
             members = list(group)
             lines += self._block(members) if inline or label == here else [self._layer(label, members)]
         return lines
@@ -132,10 +134,8 @@ class FunctionPrinter:
                 return _braced(f"if ({frozen})", [f"return {self.prefix.upper()}_FROZEN;"])
             case Transfer():
                 return transfer_lines(self.scope, statement)
-            case Publish(_, function):
-                self.scope.used.update(["state", "status"])
-                flip = "*(volatile int32_t *)state->bank ^= 1;"
-                return [f"*status |= {self.prefix}_{function.name}(state);", f"{self.unit.macro('BARRIER')}();", flip]
+            case Publish() | Acquire():
+                return bank_lines(self.scope, statement)
 
     def _select(self, select: Select) -> list[str]:
         cases = [self._by_layer(case, select.label) for case in select.cases]

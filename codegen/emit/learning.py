@@ -1,4 +1,4 @@
-"""Prints the Kalman kernels, and the saving and restoring of what has been learned."""
+"""Prints the Kalman kernels, the exchange of banks, and the saving and restoring of what has been learned."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..kalman import fixed, floating
 from ..kalman import settings as layout
 from ..lowered import blob
 from ..lowered.constants import CRC_NIBBLES, kalman_tables
-from ..lowered.statements import KalmanPredict, KalmanUpdate, Transfer
+from ..lowered.statements import Acquire, KalmanPredict, KalmanUpdate, Publish, Transfer
 from .expressions import Scope
 from .text import C_TYPES, number
 from .unit import Unit
@@ -56,6 +56,16 @@ def kalman_call(scope: Scope, call: KalmanUpdate | KalmanPredict) -> str:
         scope.used.add("status")
     _define(unit, f"kalman_{kind}_{arithmetic}.c.j2", **values)
     return f"{'*status |= ' * (kind == 'update')}{name}({', '.join(map(scope.pointer, refs))});"
+
+
+def bank_lines(scope: Scope, statement: Acquire | Publish) -> list[str]:
+    p, banks = scope.unit.prefix, f"state->{statement.channel}_banks"
+    scope.used.add("state")
+    if isinstance(statement, Acquire):
+        return [f"{p}_hold_latest_bank({banks});"]
+    scope.used.add("status")
+    fill = f"*status |= {p}_{statement.function.name}(state);"
+    return [f"{p}_choose_spare_bank({banks});", fill, f"{p}_publish_spare_bank({banks});"]
 
 
 def transfer_lines(scope: Scope, transfer: Transfer) -> list[str]:

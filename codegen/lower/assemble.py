@@ -10,7 +10,7 @@ import numpy as np
 from ..graph import Interval, Node
 from ..layers import INPUTS, OUTPUTS
 from ..lowered.scalar import INT32_MAX, apply
-from ..lowered.statements import Buffer, Call, Expr, Function, Lowered, Port, Publish, Ref, Require, Unfrozen
+from ..lowered.statements import WEIGHTS, Buffer, Call, Expr, Function, Lowered, Port, Publish, Ref, Require, Unfrozen
 from ..operations import spans
 from ..programs import Entry, Signal
 from ..targets import Target
@@ -19,6 +19,7 @@ from .context import Analysis, Context
 from .fixed import NARROW, WIDE, FixedLowering
 from .floating import FloatLowering
 from .formats import Coded, Format, Want
+from .sharing import Sharing, acquiring
 from .walk import Lowering
 from .writer import Writer
 
@@ -42,6 +43,7 @@ class _Assembler:
             held = self._state_format(state)
             buffer = Buffer(f"{state.data.role}_{number}", held.dtype, state.size, "state", signal=state.data.name)
             context.states[state] = buffer.whole, held
+        self._sharing = Sharing(context)
 
     def assemble(self) -> dict[str, Function]:
         # Step comes first: it settles the outputs' format, and the layout of learned weights.
@@ -64,8 +66,9 @@ class _Assembler:
     def _lowering(self, writer: Writer, roots: Sequence[Node], learning: bool) -> Lowering:
         real = self.context.adaptive_dtype == "float32" if learning else self.context.wide is None
         lowering = (FloatLowering if real else FixedLowering)(self.context, writer, roots, learning)
+        copies = self._sharing.read_by(writer.name) if writer.name in self.program.entries else {}
         for state, (ref, held) in self.context.states.items():
-            lowering.admit(state, held.load(ref))
+            lowering.admit(state, held.load(copies.get(state, ref)))
         return lowering
 
     def _entry(self, name: str, entry: Entry) -> None:
@@ -115,6 +118,7 @@ class _Assembler:
             write()
         if any(state.data.role == "weights" for state in entry.updates):
             writer.body.append(self._publish())
+        writer.body[:] = [*acquiring(writer.body), *writer.body, *self._sharing.publishing(entry.updates)]
 
         decoder = f"decode{suffix}" if outputs else None
         self.calls[name] = Call(name, inputs, outputs, tuple(encoders), decoder)
@@ -180,6 +184,7 @@ class _Assembler:
                     held = held._replace(dtype=ref.buffer.dtype, limits=Interval(-top, top))
                 code = lowering.convert(value, held)
                 writer.store("weights", ref, apply("flip16", code, flips) if np.any(flips) else code)
+            self._sharing.store_copies(writer, WEIGHTS)
             self._refresh = writer.finish([])
         return Publish("publish", self._refresh)
 
@@ -188,8 +193,9 @@ class _Assembler:
         writer = Writer("init")
         for state, (ref, held) in self.context.states.items():
             learned.store_initial(writer, state.data, ref, held)
-        if self.context.packings:
+        if self._refresh or self.context.packings:
             writer.body.append(self._publish())
+        writer.body += self._sharing.publishing(self.context.states)
         return writer.finish([])
 
 

@@ -14,6 +14,9 @@ from ..kalman import Measurement, Transition
 from ..kalman.fixed import Scaling
 from ..targets import KERNELS, Kernel
 
+WEIGHTS, MEMORY = "weights", "memory"  # the channels from `learn` to the other entries, and back
+BANKS = 3  # a channel has as many words, which name the latest bank, the one being read and the one being filled
+
 
 class Status(IntFlag):
     OK = 0
@@ -27,7 +30,7 @@ class Status(IntFlag):
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An array. A `banked` one is kept twice: `step` reads one copy while `learn` fills the other."""
+    """An array. A `banked` one has several copies, so that one call can read it while another fills it."""
 
     name: str
     dtype: str
@@ -35,6 +38,7 @@ class Buffer:
     kind: Literal["constant", "state", "banked", "scratch", "argument", "result"]
     data: Array | None = None
     signal: str = ""  # the name that the user knows a state by
+    channel: str = WEIGHTS  # whose banks hold it, if it is banked
 
     @property
     def nbytes(self) -> int:
@@ -255,13 +259,24 @@ class Transfer:
 
 @dataclass(frozen=True, eq=False)
 class Publish:
-    """Run the function that fills the spare bank, then make that bank the one that `step` reads."""
+    """Run the function that fills a channel's spare bank, then make that bank the latest."""
 
     label: str
     function: Function
+    channel: str = WEIGHTS
 
 
-Statement = Assign | Dense | Repeat | Select | Require | KalmanUpdate | KalmanPredict | Unfrozen | Transfer | Publish
+@dataclass(frozen=True, eq=False)
+class Acquire:
+    """Hold a channel's latest bank, so that nothing refills it while this call reads it."""
+
+    label: str
+    channel: str
+
+
+Statement = (
+    Assign | Dense | Repeat | Select | Require | KalmanUpdate | KalmanPredict | Unfrozen | Transfer | Publish | Acquire
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -338,8 +353,13 @@ class Lowered:
 
     def state_layout(self) -> np.dtype[Any]:
         """The C state struct. Members come widest first and in whole words, so no compiler adds padding."""
-        members = [(b.name, b.dtype, (2,) * (b.kind == "banked"), b.size) for b in self.buffers("state", "banked")]
-        members += [("bank", "int32", (), 1)] * bool(self.buffers("banked"))
+        channels = dict.fromkeys(buffer.channel for buffer in self.buffers("banked"))
+        copies, words = BANKS, [(f"{channel}_banks", BANKS) for channel in channels]
+        if channels and not any(isinstance(s, Acquire) for f in self.functions.values() for s in f.body):
+            copies, words = 2, [("bank", 1)]  # as the folders of 0.1.0 have it
+        kept = self.buffers("state", "banked")
+        members = [(b.name, b.dtype, (copies,) * (b.kind == "banked"), b.size) for b in kept]
+        members += [(name, "int32", (), size) for name, size in words]
         members += [(f"{f.name}_{t}", t, (), n) for f in self.all_functions() for t, n in f.arenas().items()]
         members = members or [("unused", "int32", (), 1)]
         members.sort(key=lambda member: member[1] == "int16")

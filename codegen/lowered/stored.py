@@ -18,8 +18,9 @@ from .statements import Lowered
 # The stored name of each record, its class, and the stored names of its fields. Stored names never change: after
 # renaming an attribute, write "stored_name=attribute". A new field needs a default, for the folders that lack it.
 RECORDS: dict[str, tuple[type, str]] = {
+    "Acquire": (statements.Acquire, "label channel"),
     "Assign": (statements.Assign, "label target value reduce"),
-    "Buffer": (statements.Buffer, "name dtype size kind data signal"),
+    "Buffer": (statements.Buffer, "name dtype size kind data signal channel"),
     "Call": (statements.Call, "name inputs outputs encoders decoder"),
     "Dense": (statements.Dense, "label target value product workspace"),
     "Expr": (statements.Expr, "op operands size real data"),
@@ -35,7 +36,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Plan": (statements.Plan, "kernel_name rows unroll bias_first"),
     "Port": (statements.Port, "dtype names units scale offset low high"),
     "Product": (statements.Product, "source weights bias plan"),
-    "Publish": (statements.Publish, "label function"),
+    "Publish": (statements.Publish, "label function channel"),
     "Ref": (statements.Ref, "buffer positions strides"),
     "Repeat": (statements.Repeat, "label counter count body"),
     "Require": (statements.Require, "label source"),

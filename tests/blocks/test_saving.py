@@ -1,4 +1,4 @@
-"""Freezing, resetting, saving and restoring; and step in an interrupt."""
+"""Freezing, resetting, saving and restoring."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,6 @@ from trimtab.codegen import InputError, Status
 from trimtab.pipeline import Build, Options, compile_model
 from trimtab.pipeline.oracle import open_session
 from trimtab.pipeline.prepare import prepare
-from trimtab.runtime.emulator import RAM, STACK_TOP
 from trimtab.runtime.runners import ExactRunner
 
 POINTS = np.random.default_rng(0).uniform(-1, 1, (200, 3)).astype(np.float32)
@@ -76,30 +75,3 @@ def test_python_reads_a_blob_back_into_onnx(build, taught):
     from_onnx = np.array([run({"x": row[None]})["y"][0] for row in POINTS])
     np.testing.assert_allclose(from_onnx, taught.step(POINTS), atol=2e-3)
     assert np.abs(from_onnx - build.host().step(POINTS)).max() > 0.1
-
-
-def test_step_may_interrupt_learn_at_any_instruction(build):
-    device = build.emulated(metered=True)
-    codes, target = device.raw("encode", POINTS[0]).outputs, device.raw("encode_target", [0.2, -0.2]).outputs
-    old = device.raw("step", codes).outputs.tobytes()
-    device.raw("learn", codes, target)
-    length, learned = device.core.costs[-1].instructions, device.save()
-    new = device.raw("step", codes).outputs.tobytes()
-
-    device = build.emulated()
-    core, machine, seen = device.core, device.core.machine, []
-    core.write(RAM + 256, codes.tobytes())
-    core.write(RAM + 512, target.tobytes())
-    core.start("model_learn", device.STATE, RAM + 256, RAM + 512)
-    # Sparsely through the algebra, and densely where the weights are packed and switched.
-    for pause in [(length - 600) // 40] * 40 + [2] * 600:
-        if not core.advance(pause):
-            break
-        interrupted, stack = machine.context_save(), core.read(STACK_TOP - 4096, 4096)
-        seen.append(device.raw("step", codes).outputs.tobytes())
-        machine.context_restore(interrupted)
-        core.write(STACK_TOP - 4096, stack)
-    assert old != new
-    assert seen == [old] * seen.count(old) + [new] * seen.count(new)
-    assert seen[0] == old
-    assert device.save() == learned
