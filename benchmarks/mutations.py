@@ -154,7 +154,7 @@ class Subject:
 
 
 def told_to_callers(header):
-    return re.findall(r"^#define \w+ .+|^typedef \w+ \w+;", header, re.MULTILINE)
+    return set(re.findall(r"^#define \w+ .+|^typedef \w+ \w+;", header, re.MULTILINE))
 
 
 def builds(build):
@@ -185,7 +185,7 @@ def trials(subject, count, rng):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--edits", type=int, default=60, help="that build, for each subject")
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=SUBJECTS)
     options, total = parser.parse_args(), Counter()
