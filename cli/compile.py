@@ -44,12 +44,15 @@ def compile_command(
     name: Annotated[str | None, Option(help="The prefix of every C name; by default, the file's name.")] = None,
     target: Annotated[str, Option(help=TARGETS)] = "cortex-m4f",
     precision: Annotated[str, Option(help="auto, int16, int32 or float32.")] = "auto",
-    tolerance: Annotated[str | None, Option(help="The worst error, of each output's span.  [default: 0.1%]")] = None,
+    tolerance: Annotated[
+        str | None,
+        Option(help="The worst error: a share of span, or OUTPUT=AMOUNT,... in the outputs' units.  [default: 0.1%]"),
+    ] = None,
     outputs: Annotated[str, Option(metavar="A,B", help="Keep only these outputs.")] = "",
     state: Annotated[list[str] | None, Option(metavar="IN:OUT", help="Feed OUT back to IN. Repeatable.")] = None,
     dim: Annotated[list[str] | None, Option(metavar="NAME=N", help="Fix an open dimension. Repeatable.")] = None,
     stream: Annotated[int | None, Option(metavar="AXIS", help="Take a recurrent window one step at a time.")] = None,
-    horizon: Annotated[int, Option(help="Steps for which a model with state is held to the tolerance.")] = 200,
+    horizon: Annotated[int | None, Option(help="Steps for which a model with state is held to the tolerance.")] = None,
     favour_size: Annotated[bool, Option("--favour-size", help="Smaller code at some cost in cycles.")] = False,
     package: Annotated[
         list[str] | None, Option(metavar="A,B", help="Besides CMake: arduino, platformio, zephyr or esp-idf.")

@@ -36,6 +36,9 @@ def print_report(report: Mapping[str, Any]) -> None:
     print(f"{report['name']}: {report['precision']} for {report['target']}")
     allowed = f"tolerance {percent(report['tolerance'])}"
     print_row("error", f"{percent(measured['error'])} of span on '{measured['worst_output']}' ({allowed})")
+    for output in (output for output in report["outputs"] if output["name"] == measured["worst_output"]):
+        amounts = [f"{output['span'] * output[key]:.3g} {output['unit']}".strip() for key in ("error", "tolerance")]
+        print_row("", f"that is {amounts[0]}, of {amounts[1]} allowed")
     if measured["worst_layer"]:
         print_row("worst layer", f"'{measured['worst_layer']}'")
     if measured["saturated_samples"]:

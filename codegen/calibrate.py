@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from . import operations as op
 from . import sampling
+from .ascent import Gradient, ascended, computing, differentiable, sensitive_points
 from .curves import CURVE
-from .derive import pull_back
+from .dynamics import Dynamics, OperatingPoints, State, analyse_dynamics
 from .errors import InputError
 from .graph import Array, Interval, Node
-from .limits import follows_operands, reading_weights, settle_limits, singularity
-from .programs import LARGEST_MAGNITUDE, Entry, Program, Signal, variable
+from .limits import MARGIN, NOISE, follows_operands, reading_weights, settle_limits, singularity
+from .programs import LARGEST_MAGNITUDE, Entry, Program
 from .reference import Evaluator, Reference
+from .relaxation import sound_bounds
 
 LEARNED_SHARE = 0.25  # of the weights' bounds: all of them at their bounds at once would waste many bits
 KEPT_SAMPLES = 768
-EFFORT = 4e9  # multiply-adds for sampling, and again for the ascent
+EFFORT = 4e9  # multiply-adds for sampling
+ASCENT_EFFORT = 6e8  # and for each step of the ascent, on a program without state
+LONG_RUN_EFFORT, CALL_EFFORT = 5e8, 2000  # a call into NumPy takes as long as so many multiply-adds
+MAX_OBSERVED_STEPS = 1000
+STARTS = 4  # of the ascent to each extreme, if the effort allows
 
 _SEARCHED_ROLES = ("state", "learner", "estimate")
 
@@ -46,6 +53,31 @@ class Calibration:
     domains: dict[Node, Interval] = field(default_factory=dict)  # of each curve's argument
     samples: dict[Node, Array] = field(default_factory=dict)  # typical inputs of each dense layer
     extremes: dict[str, Array] = field(default_factory=dict)  # arguments that drive some value to an extreme
+    centres: dict[str, Array] = field(default_factory=dict)  # arguments around which the units are most sensitive
+    in_runs: dict[Node, Interval] = field(default_factory=dict)  # what free runs alone showed
+    sound: dict[Node, Interval] = field(default_factory=dict)
+    dynamics: Dynamics = field(default_factory=Dynamics)
+    noise: float = NOISE  # the room for rounding that a value gets, as a share of what it is made from
+
+    def renamed(self, nodes: Mapping[Node, Node]) -> Calibration:
+        """For a program whose nodes have been replaced by others of the same value."""
+        tables = {name: getattr(self, name) for name in ("seen", "limits", "domains", "samples")}
+        moved = {name: {nodes[n]: v for n, v in table.items() if n in nodes} | table for name, table in tables.items()}
+        return replace(self, **moved)
+
+    def settled(self, program: Program, margin: Callable[[Node], float] = lambda _: MARGIN) -> Calibration:
+        """With limits this many times as wide as what was seen. An infinite margin gives the sound bounds."""
+        limits, domains = settle_limits(program, self.seen, self.in_runs, self.sound, margin, self.noise)
+        return replace(self, limits=limits, domains=domains)
+
+    def is_sound(self, program: Program) -> bool:
+        """Whether, rounding aside, no value can leave its limits."""
+        nodes = [node for entry in program.entries.values() for node in entry.nodes if node.operation is not op.LOOP]
+        if program.states or not all(node in self.sound for node in nodes):
+            return False
+        pairs = [(self.range_of(node), self.sound[node]) for node in nodes]
+        pairs += [(domain, self.sound[node.operands[0]]) for node, domain in self.domains.items()]
+        return all(np.allclose(limits.hull(sound), limits, rtol=1e-9, atol=0) for limits, sound in pairs)
 
     def range_of(self, node: Node) -> Interval:
         """The limits, or for a node that was never run, the bounds that follow from its operands."""
@@ -66,38 +98,64 @@ class Calibration:
         self.seen[node] = now.hull(self.seen[node]) if node in self.seen else now
 
 
-def calibrate(program: Program, horizon: int = sampling.HORIZON, recorded: Array | None = None) -> Calibration:
-    """`recorded` holds rows of real inputs to `step`, which join the generated ones."""
+def calibrate(
+    program: Program, horizon: int | None = None, recorded: Array | None = None, earlier: Calibration | None = None
+) -> Calibration:
+    """`recorded` holds rows of real inputs to `step`, which join the generated ones. So do an earlier one's finds."""
     rng = np.random.default_rng(0)
-    found = Calibration()
+    found = Calibration(seen=dict(earlier.seen) if earlier else {}, sound=sound_bounds(program))
     if program.has_memory:
-        _run_free(program, found, horizon, recorded, rng)
+        _run_free(program, found, horizon or sampling.HORIZON, recorded, rng)
     # Runs show what a calibrated state leads to. A search over its whole box overshoots that, and needs less margin.
-    in_runs = {} if any(state.data.range for state in program.states) else dict(found.seen)
+    found.in_runs = {} if any(state.data.range for state in program.states) else dict(found.seen)
     memory = {s: s.data.range or found.seen[s] for s in program.states if s.data.role in _SEARCHED_ROLES}
     proved = reading_weights(program)
     for name, entry in program.entries.items():
         search = _Search(_searchable(entry), memory, program.states, proved, found, rng)
         found.extremes[name] = search.run(recorded if name == "step" and not program.has_memory else None)
-    found.limits, found.domains = settle_limits(program, found.seen, in_runs)
-    return found
+        found.centres[name] = search.centres[:, : search.arguments]
+    return found.settled(program)
 
 
 def _run_free(
     program: Program, found: Calibration, horizon: int, recorded: Array | None, rng: np.random.Generator
 ) -> None:
-    lanes = int(np.clip(EFFORT / (horizon * work(program.step)), 24, 192))
-    batches = [sampling.held_steps(program.step.box, lanes, horizon, rng)]
+    box, cost = program.step.box, work(program.step)
+    lanes = int(np.clip(EFFORT / (horizon * cost), 24, 192))
+    centres = np.vstack([box.middle, np.clip(0, *box)])
+    held = sampling.held_steps(box, lanes, horizon, rng)
+    ends = _observe_runs(program, found, np.hstack([held, sampling.hovering(box, centres, 8, horizon, rng)]), rng)
     if recorded is not None:
-        batches.append(as_runs(recorded, horizon)[:, :lanes])
-    for runs in batches:
-        reference = Reference(program)
-        for state, values in reference.state.items():
-            found.observe(state, values)
-        for name, arguments in sampling.free_run(program, runs, rng):
-            reference.call(name, arguments, found.observe)
-            for state in program.entries[name].updates:
-                found.observe(state, reference.state[state])
+        _observe_runs(program, found, as_runs(recorded, horizon)[:, :lanes], rng)
+
+    longest = int(LONG_RUN_EFFORT / (4 * cost + CALL_EFFORT * sum(map(repeats, program.step.nodes))))
+    found.dynamics = dynamics = analyse_dynamics(program, ends, found.seen, horizon, longest)
+    if all(state.data.range for state in program.step.updates):
+        return
+    if dynamics.horizon > horizon:
+        _observe_runs(program, found, sampling.slow_runs(box, dynamics.horizon, dynamics.periods, rng), rng)
+    if later := dynamics.later:
+        inputs = sampling.hovering(box, later.inputs, len(later.inputs), horizon // 4 + 1, rng)
+        _observe_runs(program, found, inputs, rng, later.state)
+    for state, reach in dynamics.reach.items():
+        found.observe(state, np.array(reach))
+        found.observe(program.step.updates[state], np.array(reach))
+
+
+def _observe_runs(
+    program: Program, found: Calibration, runs: Array, rng: np.random.Generator, start: State | None = None
+) -> OperatingPoints:
+    """A long run changes slowly, and is observed at only some of its steps."""
+    reference = Reference(program)
+    reference.state |= start or {}
+    for state, values in reference.state.items():
+        found.observe(state, values)
+    watched = rng.random(len(runs) + 8 * len(program.entries)) * len(runs) < MAX_OBSERVED_STEPS
+    for (name, arguments), watch in zip(sampling.free_run(program, runs, rng), watched, strict=False):
+        reference.call(name, arguments, found.observe if watch else None)
+        for state in program.entries[name].updates if watch else ():
+            found.observe(state, reference.state[state])
+    return OperatingPoints(runs[-1], reference.state)
 
 
 def settled_states(program: Program, horizon: int) -> dict[Node, Interval]:
@@ -130,11 +188,7 @@ def _searchable(entry: Entry) -> Entry:
             after.add(node)
     ends = [*entry.roots, *(operand for node in entry.nodes if node in after for operand in node.operands)]
     before = [node for node in dict.fromkeys(ends) if node not in after and node.operation is not op.VARIABLE]
-    return _computing(entry, before) if after else entry
-
-
-def _computing(entry: Entry, nodes: Iterable[Node]) -> Entry:
-    return replace(entry, outputs={Signal("", (node.size,), "output"): node for node in nodes}, updates={})
+    return replace(computing(entry, before), outlier=entry.outlier) if after else entry
 
 
 class _Search:
@@ -153,7 +207,7 @@ class _Search:
         self.arguments = sum(node.size for node in entry.arguments)
         used = [node for node in memory if node in entry.nodes]
         self.learned = [node for node in states if node.data.role == "weights"]
-        self.entry = Entry((*entry.arguments, *used), _computing(entry, entry.roots).outputs)
+        self.entry = Entry((*entry.arguments, *used), computing(entry, entry.roots).outputs)
         sides = zip(entry.box, *(memory[node] for node in used), strict=True)
         self.box = Interval(*(np.concatenate(side) for side in sides))
         self.lanes = int(np.clip(EFFORT / work(self.entry), 256, 6000))
@@ -163,17 +217,22 @@ class _Search:
         candidates = dict.fromkeys([*poles, *(node for node in mixing if node not in proved), *entry.roots])
         fixed = (op.VARIABLE, op.CONSTANT, op.LOOP, op.CARRIED)
         self.watched = [node for node in candidates if node.operation not in fixed]
-        self.has_poles = bool(poles)
+        self.strides = np.geomspace(1, 1e-7, 96) if poles else np.geomspace(1, 0.05, 12 if states else 32)
+        self.ascents = self.lanes // 4 if states else int(np.clip(ASCENT_EFFORT / work(self.entry), 64, 6000))
+        self.centres = sensitive_points(self.entry, self.box, self._weights(), rng)
 
     def run(self, recorded: Array | None) -> Array:
         points = sampling.thorough(self.box, [node.data.shape for node in self.entry.inputs], self.lanes, self.rng)
         if recorded is not None:
-            points = np.vstack([points, self.rng.permutation(recorded)[: self.lanes]])
-        self._keep_samples(self.rng.permutation(points)[: min(KEPT_SAMPLES, self.chunk)])
+            points = np.vstack([points, self.rng.permutation(recorded)[: 4 * self.lanes]])
+        near = sampling.clouds(self.box, self.centres, self.lanes // 4, self.rng)
+        self._keep_samples(self.rng.permutation(np.vstack([points, near]))[: min(KEPT_SAMPLES, self.chunk)])
         corners = self._likely_corners(points)
+        near = np.vstack([self.centres, near])
+        self._sweep(near, self._weights())
         for k in range(8 if self.learned else 0):
             self._sweep(np.vstack([points[k::8], corners[:: 1 + len(corners) // 256]]), self._weights(LEARNED_SHARE))
-        return np.vstack([corners, self._ascend(points)])[:, : self.arguments]
+        return np.vstack([corners, self._ascend([np.vstack([points, corners]), near])])[:, : self.arguments]
 
     def _weights(self, share: float = 0.0) -> dict[Node, Array]:
         return {
@@ -223,36 +282,43 @@ class _Search:
         self._sweep(corners, self._weights())
         return corners
 
-    def _ascend(self, points: Array) -> Array:
-        """Projected gradient ascent and descent on each watched element, with shrinking steps."""
-        smooth: set[Node] = set()
-        for node in self.entry.nodes:
-            if not node.loops and (not node.operands or node.operation.pullback) and smooth.issuperset(node.operands):
-                smooth.add(node)
-        objective = op.concat([node for node in self.watched if node in smooth])
-        if not objective.size:
-            return points[:0]
-        seed = variable(Signal("seed", (objective.size,), "input"))
-        gradient = _computing(self.entry, pull_back(objective, seed, self.entry.inputs))
-        slope = Evaluator(replace(gradient, inputs=(*self.entry.inputs, seed)))
-        value = Evaluator(_computing(self.entry, [objective]))
-        weights = self._weights()
-
-        pool = points[: self.chunk]
-        at_pool = np.broadcast_to(value(pool, weights)[0], (len(pool), objective.size))
-        starts = np.concatenate([at_pool.argmax(axis=0), at_pool.argmin(axis=0)])
-        if 8 * len(starts) <= self.lanes // 8:
-            starts = np.concatenate([starts, self.rng.integers(len(pool), size=3 * len(starts))])
-        goals = self.rng.permutation(len(starts))[: self.lanes // 4]
-        steps = np.geomspace(1, 1e-7, 64) if self.has_poles else np.geomspace(1, 0.02, 12)
-        reached = []
-        for batch in np.array_split(goals, -(-len(goals) // self.chunk)):
+    def _ascend(self, pools: Sequence[Array]) -> Array:
+        """Gradient ascent and descent on each watched element, from its best point in each pool and from others."""
+        smooth, weights = differentiable(self.entry), self._weights()
+        nodes = [node for node in self.watched if node in smooth]
+        goals = np.flatnonzero(np.hstack([np.zeros((2, 0), bool), *map(self._unsettled, nodes)]))
+        if not len(goals):
+            return pools[0][:0]
+        objective = op.concat(nodes)
+        starts = [self._leaders(objective, pool)[goals] for pool in pools]
+        starts += [pools[k % 2][self.rng.integers(len(pools[k % 2]), size=len(goals))] for k in range(STARTS - 2)]
+        order = self.rng.permutation(len(goals))
+        lanes = np.concatenate([order + k * len(goals) for k in range(STARTS)])[: self.ascents]
+        points, gradient, reached = np.vstack(starts), Gradient(self.entry, objective, weights), []
+        for batch in np.array_split(lanes, -(-len(lanes) // min(self.chunk, 256))):
+            side, element = np.divmod(goals[batch % len(goals)], objective.size)
             seeds = np.zeros((len(batch), objective.size))
-            seeds[np.arange(len(batch)), batch % objective.size] = 1 - 2 * (batch // objective.size % 2)
-            here = pool[starts[batch]]
-            for step in steps:
-                direction = np.sign(np.nan_to_num(slope(np.hstack([here, seeds]), weights)[0]))
-                here = np.clip(here + step * self.box.radius * direction, *self.box)
-            reached.append(here)
+            seeds[np.arange(len(batch)), element] = 2 * side - 1
+            # A start near a sensitive point must not leap away from it.
+            strides = np.outer(self.strides, np.where(batch // len(goals) % 2, 20.0 ** -self.rng.random(len(batch)), 1))
+            reached.append(ascended(partial(gradient, seeds=seeds), points[batch], self.box, strides))
         self._sweep(np.vstack(reached), weights)
         return np.vstack(reached)
+
+    def _unsettled(self, node: Node) -> Array:
+        """For each element's low end and high end, whether it may lie much beyond what has been seen."""
+        if node not in self.found.sound:
+            return np.ones((2, node.size), bool)
+        near, sound = self.found.seen[node].widened(1.1), self.found.sound[node]
+        return np.array([sound.low < near.low, sound.high > near.high])
+
+    def _leaders(self, objective: Node, pool: Array) -> Array:
+        """The point of the pool at which each element is least, and then those at which each is greatest."""
+        evaluate = Evaluator(computing(self.entry, [objective]))
+        best, leaders = np.full(2 * objective.size, -np.inf), np.zeros(2 * objective.size, np.int64)
+        for start in range(0, len(pool), self.chunk):
+            values = evaluate(pool[start : start + self.chunk], self._weights())[0]
+            signed = np.hstack([-values, values])
+            leaders = np.where(signed.max(axis=0) > best, start + signed.argmax(axis=0), leaders)
+            best = np.maximum(best, signed.max(axis=0))
+        return np.asarray(pool[leaders])

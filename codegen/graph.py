@@ -58,12 +58,18 @@ class Interval(NamedTuple):
         margin = (factor - 1) * self.radius
         return Interval(self.low - margin, self.high + margin)
 
+    def holds(self, value: float) -> Array:
+        return np.asarray((self.low <= value) & (value <= self.high))
+
     def hull(self, other: Interval) -> Interval:
         return Interval(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
 
     def times(self, other: Interval) -> Interval:
         products = [mine * theirs for mine in self for theirs in other]
         return Interval(np.min(products, axis=0), np.max(products, axis=0))
+
+    def tiled(self, size: int) -> Interval:
+        return Interval(np.resize(self.low, size), np.resize(self.high, size))
 
     def merged_rows(self, width: int) -> Interval:
         """The hull of each column, when the elements are laid out in rows of `width`."""

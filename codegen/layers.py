@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Iterable
 
 from . import operations as op
 from .curves import CURVE
@@ -72,17 +72,15 @@ class Layers:
             self._names[node] = max(upstream, key=self._rank.__getitem__, default=None)
         return self._names[node] or INPUTS
 
-    def before_jumps(self, program: Program, exact: Set[Node]) -> set[str]:
-        """Layers that feed a comparison. Rounding there can flip a decision that no sample happened to be near."""
-        entries = program.signal_entries.values()
-        nodes, fed = (node for entry in entries for node in entry.nodes), feeds(entries)
-        pending = [node for node in nodes if node.operation.jumps and not exact >= set(node.operands)]
-        feeding: set[Node] = set()
+    def feeding(self, program: Program, nodes: Iterable[Node]) -> set[str]:
+        """The layers that these values are computed from, in this call or in earlier ones."""
+        pending, fed = list(nodes), feeds(program.signal_entries.values())
+        found: set[Node] = set()
         while pending:
-            if (node := pending.pop()) not in feeding:
-                feeding.add(node)
+            if (node := pending.pop()) not in found:
+                found.add(node)
                 pending += fed.get(node, node.operands)
-        return {self.of(node) for node in feeding}
+        return {self.of(node) for node in found}
 
 
 def _is_named_arithmetic(node: Node) -> bool:

@@ -1,8 +1,8 @@
-"""The limits that each value is scaled for: twice what the search saw, cut to what its operands make possible."""
+"""The limits that each value is scaled for: a margin around what the search saw, cut to what is possible."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 
 import numpy as np
 
@@ -16,11 +16,14 @@ from .programs import Program
 
 MARGIN = 2.0
 BOX_MARGIN = 1.1
+SOUND_MARGIN = 1.02  # for rounding
+MAX_MARGIN = 64.0  # where there is no sound bound to stop at
 LEARNING_MARGIN = 8.0  # learning has 32 bits, and must go on working wherever it takes the weights
 POLE_MARGIN = 4.0  # toward a pole the margin is a ratio
 NEAR_POLE = 1e-5  # of an argument's largest size
 UNBOUNDED = 1e30
-NOISE = 2.0**-10  # of what a value is made from: rounding alone may move it this far
+NOISE = 2.0**-10  # of what a value is made from: rounding to 16 bits may move it this far
+FINE_NOISE = 2.0**-20  # and to 32
 
 _PASS_THROUGH = (op.TAKE, op.CONCAT, op.WINDOW, op.MAXIMUM, op.MINIMUM, op.WHERE, op.GREATER, op.EQUAL, op.CONSTANT)
 
@@ -39,14 +42,16 @@ def singularity(node: Node) -> InputError:
 
 
 def settle_limits(
-    program: Program, seen: Mapping[Node, Interval], in_runs: Mapping[Node, Interval]
+    program: Program,
+    seen: Mapping[Node, Interval],
+    in_runs: Mapping[Node, Interval],
+    sound: Mapping[Node, Interval],
+    margin: Callable[[Node], float],
+    noise: float,
 ) -> tuple[dict[Node, Interval], dict[Node, Interval]]:
     """The limits of each node that was seen, and the domain of each curve."""
     wanted = {
-        node: in_runs[node].widened(MARGIN).hull(values.widened(BOX_MARGIN))
-        if node in in_runs
-        else values.widened(MARGIN)
-        for node, values in seen.items()
+        node: _with_margin(values, in_runs.get(node), sound.get(node), margin(node)) for node, values in seen.items()
     }
     entries = program.entries.values()
     learning = {node for entry in entries if entry.learns for node in entry.nodes} - set(program.step.nodes)
@@ -60,15 +65,23 @@ def settle_limits(
             feeds.append((carried, update))
 
     proved = reading_weights(program)
-    kept |= _proved_carried(nodes, proved, _propagate(nodes, seen, wanted, kept, set())[0]) if proved else {}
+    kept |= _proved_carried(nodes, proved, _propagate(nodes, seen, wanted, kept, set(), noise)[0]) if proved else {}
 
-    limits, domains = _propagate(nodes, seen, wanted, kept, proved)
+    limits, domains = _propagate(nodes, seen, wanted, kept, proved, noise)
     # What is kept needs room for the rounding of its update, even if it never moves.
     for variable, update in feeds:
         if variable in kept and update in limits:
             still = kept[variable].radius < limits[update].radius / 64
             kept[variable] = Interval(*np.where(still, kept[variable].hull(limits[update]), kept[variable]))
-    return _propagate(nodes, seen, wanted, kept, proved) if feeds else (limits, domains)
+    return _propagate(nodes, seen, wanted, kept, proved, noise) if feeds else (limits, domains)
+
+
+def _with_margin(seen: Interval, in_runs: Interval | None, sound: Interval | None, margin: float) -> Interval:
+    if sound and np.isinf(margin):
+        return sound.widened(SOUND_MARGIN)
+    margin = min(margin, MAX_MARGIN)
+    wanted = in_runs.widened(margin).hull(seen.widened(BOX_MARGIN)) if in_runs else seen.widened(margin)
+    return Interval(*np.clip(wanted, *sound.widened(SOUND_MARGIN))) if sound else wanted
 
 
 def reading_weights(program: Program) -> set[Node]:
@@ -109,8 +122,7 @@ def _proved_carried(nodes: list[Node], proved: Set[Node], limits: Mapping[Node, 
 
 
 def _of_part(node: Node, limits: Mapping[Node, Interval]) -> Interval:
-    carried, _, _, emitted = node.operands[0].data.split(node.operands[0].operands)
-    return Interval(*(np.resize(side, node.size) for side in limits[[*carried, *emitted][node.data.number]]))
+    return limits[op.source_of_part(node)].tiled(node.size)
 
 
 def _propagate(
@@ -119,6 +131,7 @@ def _propagate(
     wanted: Mapping[Node, Interval],
     kept: Mapping[Node, Interval],
     proved: Set[Node],
+    noise: float,
 ) -> tuple[dict[Node, Interval], dict[Node, Interval]]:
     limits: dict[Node, Interval] = {}
     domains: dict[Node, Interval] = {}
@@ -142,7 +155,9 @@ def _propagate(
         else:
             possible = _possible(node, limits)
             exact = node in proved or follows_operands(node) or _is_gated(node, limits)
-            limits[node] = possible if exact else _padded(wanted[node], possible)
+            # A rectifier that barely fires has a tiny range, which the rounding of its whole layer must not pass.
+            possible = possible.widened(1 + NOISE) if node.operation is op.DENSE else possible
+            limits[node] = possible if exact else _padded(wanted[node], possible, noise)
     return limits, domains
 
 
@@ -155,10 +170,10 @@ def _at_least(values: Interval, radius: np.ndarray | float) -> Interval:
     return values.hull(Interval(values.middle - radius, values.middle + radius))
 
 
-def _padded(wanted: Interval, possible: Interval) -> Interval:
+def _padded(wanted: Interval, possible: Interval, noise: float) -> Interval:
     """A value that cancels to nothing is all rounding, and is given all that is possible."""
-    padded = np.clip(_at_least(wanted, NOISE * possible.radius), *possible)
-    return Interval(*np.where(wanted.radius <= NOISE**2 * possible.radius, possible, padded))
+    padded = np.clip(_at_least(wanted, noise * possible.radius), *possible)
+    return Interval(*np.where(wanted.radius <= noise**2 * possible.radius, possible, padded))
 
 
 def _of_curve(node: Node, wanted: Interval, possible: Interval) -> Interval:

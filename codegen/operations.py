@@ -140,6 +140,12 @@ def parts(node: Node, sizes: Sequence[int]) -> list[Node]:
     return [make(PART, [node], size, Part(k, slice(starts[k], starts[k + 1]))) for k, size in enumerate(sizes)]
 
 
+def source_of_part(node: Node) -> Node:
+    """The carried value, or the emitted row, that this result of a loop is made of."""
+    carried, _, _, emitted = node.operands[0].data.split(node.operands[0].operands)
+    return [*carried, *emitted][node.data.number]  # type: ignore[no-any-return]
+
+
 class Window(NamedTuple):
     """In iteration t of the loop, element i is source[positions[i] + t * stride]."""
 
@@ -330,6 +336,28 @@ ROW_MAX = _reduction(
 
 def row_sum(x: Node, width: int) -> Node:
     return x if width == 1 else make(ROW_SUM, [x], x.size // width)
+
+
+def is_linear(node: Node) -> bool:
+    scaled = node.operation is MULTIPLY and is_constant(node.operands[1])
+    return scaled or node.operation in (ADD, CONCAT, DENSE, ROW_SUM, TAKE)
+
+
+def transposed(node: Node, rows: Array) -> list[Array]:
+    """Linear forms in a linear node, as forms in its operands. A bias is left out, as is a constant factor."""
+    if node.operation is DENSE:
+        return [rows @ node.data.weights]
+    if node.operation is MULTIPLY:
+        return [rows * node.operands[1].data]
+    if node.operation is CONCAT:
+        return [rows[:, span] for span in spans(node.operands)]
+    if node.operation is ROW_SUM:
+        return [np.repeat(rows, node.operands[0].size // node.size, axis=1)]
+    if node.operation is TAKE:
+        gathered = np.zeros((node.operands[0].size, len(rows)))
+        np.add.at(gathered, node.data, rows.T)
+        return [gathered.T]
+    return [rows, rows]
 
 
 _CONSTRUCTORS: dict[Operation, Callable[..., Node]] = {ADD: add, MULTIPLY: multiply, WHERE: where}

@@ -42,6 +42,13 @@ def thorough(box: Interval, shapes: Sequence[tuple[int, ...]], count: int, rng: 
     return np.vstack([box.middle, np.clip(0, *box), box.low, box.high, points])
 
 
+def clouds(box: Interval, centres: Array, count: int, rng: np.random.Generator) -> Array:
+    """Points around the centres, at distances from a thousandth of the ranges to all of them."""
+    sizes = 1000.0 ** -rng.random((count, 1))
+    around = centres[np.arange(count) % len(centres)]
+    return np.asarray(np.clip(around + sizes * box.radius * rng.uniform(-1, 1, around.shape), *box))
+
+
 def held_steps(box: Interval, lanes: int, horizon: int, rng: np.random.Generator) -> Array:
     """Runs shaped [step, lane, element]: random steps and full-scale square waves, from fast to constant."""
     holds = np.rint(np.geomspace(1, horizon, lanes)).astype(int)
@@ -50,6 +57,23 @@ def held_steps(box: Interval, lanes: int, horizon: int, rng: np.random.Generator
     shares[:, 1::3] = shares[:, 1::3].round()
     shares[:, 2::3] = np.abs(shares[0, 2::3].round() - segment[:, 2::3, None] % 2)
     return _placed(box, shares)
+
+
+def hovering(box: Interval, centres: Array, lanes: int, horizon: int, rng: np.random.Generator) -> Array:
+    """Runs that each stay near a centre, as a loop does near its operating point."""
+    sizes = 0.3 * 300.0 ** -rng.random((lanes, 1))
+    moves = held_steps(Interval(-box.radius, box.radius), lanes, horizon, rng)
+    return np.asarray(np.clip(centres[np.arange(lanes) % len(centres)] + sizes * moves, *box))
+
+
+def slow_runs(box: Interval, horizon: int, periods: Sequence[float], rng: np.random.Generator) -> Array:
+    """Runs that a slow state can follow: long steps, and a full-scale square wave at each period of resonance."""
+    ends = np.array([box.low, box.high, box.middle + box.radius * rng.uniform(-1, 1, len(box.low))])
+    time = np.arange(horizon)[:, None]
+    halves = np.array([horizon / 2, horizon / 3, *np.divide(periods, 2)])
+    waves = ends[(time // halves).astype(int) % 2]
+    steps = held_steps(box, 6, 24, rng)[time[:, 0] * 24 // horizon]
+    return np.hstack([np.broadcast_to(ends, (horizon, *ends.shape)), waves, steps])
 
 
 def free_run(program: Program, runs: Array, rng: np.random.Generator) -> Iterator[tuple[str, Array]]:

@@ -26,8 +26,7 @@ def feeds(entries: Collection[Entry]) -> dict[Node, list[Node]]:
                 carried, starts, updates, _ = node.data.split(node.operands)
                 sources.update({value: given for value, *given in zip(carried, starts, updates, strict=True)})
             elif node.operation is op.PART and node.operands[0].operation is op.LOOP:
-                carried, _, _, emitted = node.operands[0].data.split(node.operands[0].operands)
-                sources[node] = [[*carried, *emitted][node.data.number]]
+                sources[node] = [op.source_of_part(node)]
         for state, update in entry.updates.items():
             sources.setdefault(state, []).append(update)
     return sources

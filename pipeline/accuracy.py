@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..codegen import InputError, Status, sampling
 from ..codegen.calibrate import as_runs, work
+from ..codegen.emit import emit
 from ..codegen.graph import Array, Interval, Node
 from ..codegen.lower import Analysis
 from ..codegen.lowered.exact import Exact
 from ..codegen.lowered.statements import Lowered
 from ..codegen.programs import Entry
 from ..codegen.reference import Reference
+from ..runtime.runners import HostRunner
+from .tolerance import Tolerance
 
 EFFORT = 6e8  # multiply-adds, which bounds the number of samples for a large model
 CHUNK = 512
@@ -23,147 +27,249 @@ STRETCH = 1.5  # real inputs reach this far beyond recorded ones
 FINEST_SPAN = 2.0**-12  # of the size that an output can reach: 0.1% of that is about what float32 can resolve
 LEAST_MOVEMENT = 2.0**-7  # of how far it can move: for one that the samples leave saturated
 NEAR_TIE = 2.0**-20  # of the size of what is compared
-FAR_OUTSIDE = 8  # spans; a value further than this from the usual ones is judged against that share of its distance
-
-Script = list[tuple[str, Array]]  # calls to make in turn from the initial state, each on the same lanes
+# In spans. A value further than this from the usual ones is judged against that share of its distance.
+FAR_OUTSIDE, FAR_OUTSIDE_RUNS = 256, 8
 
 
 @dataclass(frozen=True)
 class Errors:
     shares: Array  # the worst error of each output element, as a share of its span
+    allowed: Array  # and its tolerance, likewise
     span: Array
     samples: int
     saturated: int
-    of_calls: Array  # each call's worst share, in no order
-    by_level: Array  # the worst share in each of BINS slices of an output's usual values, lowest first
+    of_calls: Array  # each call's worst share of the tolerance, in no order
+    by_level: Array  # the worst such share in each of BINS slices of an output's usual values, lowest first
     by_step: Array  # and at each call of a run
 
     @property
+    def worst(self) -> int:
+        """The element that is nearest its tolerance."""
+        return int(np.argmax(self.shares / self.allowed))
+
+    @property
     def share(self) -> float:
-        return float(self.shares.max())
+        return float(self.shares[self.worst])
+
+    @property
+    def used(self) -> float:
+        """The share of its tolerance that the worst element takes."""
+        return self.share / float(self.allowed[self.worst])
+
+
+@dataclass
+class Script:
+    """Calls to make in turn, each on the same lanes, and the reference's answers."""
+
+    calls: list[tuple[str, Array]]
+    start: Mapping[Node, Array] = field(default_factory=dict)  # states that do not start as they do after init
+    answers: list[Array] = field(default_factory=list)
+    found: bool = False  # by a search
 
 
 class Trial:
     """Inputs that calibration has not seen, with the extremes that it found, and the reference's answers to them."""
 
-    def __init__(self, analysis: Analysis, horizon: int, recorded: Array | None) -> None:
-        self.program, self._rng = analysis.program, np.random.default_rng(3)
-        self._limits, entries = analysis.calibration.range_of, self.program.signal_entries
-        self.names = [name for entry in entries.values() for signal in entry.outputs for name in signal.element_names()]
+    def __init__(
+        self,
+        analysis: Analysis,
+        horizon: int | None,
+        recorded: Array | None,
+        tolerance: Tolerance | None = None,
+        name: str = "model",
+        model_hash: str = "",
+    ) -> None:
+        """With no horizon, it suits the slowest pole. With the build's name and hash, its C is compiled only once."""
+        self._name, self._model_hash = name, model_hash
+        self.analysis, self.program, self._rng = analysis, analysis.fine.program, np.random.default_rng(3)
+        self._limits, entries = analysis.fine.calibration.range_of, self.program.signal_entries
+        signals = [signal for entry in entries.values() for signal in entry.outputs]
+        self.names = [name for signal in signals for name in signal.element_names()]
         widths = {name: sum(signal.size for signal in entry.outputs) for name, entry in entries.items()}
-        self._columns = {
-            name: slice(end - widths[name], end)
-            for name, end in zip(widths, np.cumsum(list(widths.values())), strict=True)
-        }
+        ends = np.cumsum(list(widths.values()))
+        self.columns = {name: slice(end - widths[name], end) for name, end in zip(widths, ends, strict=True)}
+        self.boxes = {name: entry.box for name, entry in entries.items()}  # in which the error is judged
+        if recorded is not None:
+            around = Interval(recorded.min(axis=0), recorded.max(axis=0)).widened(STRETCH)
+            self.boxes["step"] = Interval(*np.clip(around, *self.program.step.box))
+        self._far = FAR_OUTSIDE_RUNS if self.program.has_memory or recorded is not None else FAR_OUTSIDE
+        self._usual = Interval(np.full(len(self.names), np.inf), np.full(len(self.names), -np.inf))
+        self.horizon = horizon or analysis.calibration.dynamics.horizon
+        self.scripts: list[Script] = []
+        self._long: Script | None = None
         if self.program.has_memory:
-            runs, defining = self._runs(horizon, recorded)
-            scripts = [list(sampling.free_run(self.program, batch, self._rng)) for batch in runs]
+            self._make_runs(horizon or sampling.HORIZON, recorded)
         else:
-            typical, others = self._points(analysis, recorded)
-            scripts, defining = [[call] for call in (*typical, *others)], len(typical)
-        self._scripts = [[(name, arguments.astype(np.float32)) for name, arguments in script] for script in scripts]
-        self._expected = [self._answers(script) for script in self._scripts]
-        self._usual = self._band(defining)
+            for name in entries:
+                self._make_points(name, recorded if name == "step" else None)
         if not np.isfinite(self._usual).all():
             raise InputError("a comparison is within rounding of a tie for every input. Give it a clear margin.")
         nodes = [node for entry in entries.values() for node in entry.outputs.values()]
-        reach = Interval(*np.hstack([analysis.calibration.range_of(node) for node in nodes]))
+        reach = Interval(*np.hstack([self._limits(node) for node in nodes]))
         span = np.max([2 * self._usual.radius, FINEST_SPAN * reach.magnitude, LEAST_MOVEMENT * reach.radius], axis=0)
         self.span = np.where(span > 0, span, 1.0)
+        self.allowed, self.physical = (tolerance or Tolerance()).allowed(signals, self.span)
 
-    def _points(self, analysis: Analysis, recorded: Array | None) -> tuple[Script, Script]:
-        typical, others = [], []
-        for name, entry in self.program.signal_entries.items():
-            count = int(np.clip(EFFORT / work(entry), 256, sampling.SPAN_SAMPLES))
-            if name == "step" and recorded is not None:
-                usual = _spread_over(recorded, 2 * count, self._rng)
-                harder = _stretched(usual, entry.box)
-            else:
-                usual = sampling.uniform_with_corners(entry.box, count, self._rng)
-                spread = sampling.thorough(entry.box, [node.data.shape for node in entry.inputs], count, self._rng)
-                harder = np.vstack([spread, self._rng.permutation(analysis.calibration.extremes[name])[:count]])
-            typical += [(name, usual[k : k + CHUNK]) for k in range(0, len(usual), CHUNK)]
-            others += [(name, harder[k : k + CHUNK]) for k in range(0, len(harder), CHUNK)]
-        return typical, others
-
-    def _runs(self, horizon: int, recorded: Array | None) -> tuple[list[Array], int]:
-        """One batch of runs. Its first lanes define the span, and the others are harder."""
-        box, lanes = self.program.step.box, 10
-        if recorded is None:
-            usual = (
-                sampling.uniform_with_corners(box, horizon * lanes, self._rng)
-                .reshape(lanes, horizon, -1)
-                .swapaxes(0, 1)
-            )
-            harder = sampling.held_steps(
-                box, int(np.clip(EFFORT / horizon / work(self.program.step), 12, 54)), horizon, self._rng
-            )
+    def _make_points(self, name: str, recorded: Array | None) -> None:
+        entry, calibration = self.program.entries[name], self.analysis.calibration
+        count = int(np.clip(EFFORT / work(entry), 256, sampling.SPAN_SAMPLES))
+        if recorded is not None:
+            usual = _spread_over(recorded, 2 * count, self._rng)
+            harder = _stretched(usual, entry.box)
         else:
-            every = as_runs(recorded, horizon)
+            usual = sampling.uniform_with_corners(entry.box, count, self._rng)
+            spread = sampling.thorough(entry.box, [node.data.shape for node in entry.inputs], count, self._rng)
+            centres = calibration.centres[name]
+            near = sampling.clouds(entry.box, centres, count, self._rng)
+            extremes = self._rng.permutation(calibration.extremes[name])[:count]
+            harder = self._rng.permutation(np.vstack([spread, centres, near, extremes]))
+        for k in range(0, len(usual), CHUNK):
+            self._widen_usual(self.add(Script([(name, usual[k : k + CHUNK])])))
+        for k in range(0, len(harder), CHUNK):
+            self.add(Script([(name, harder[k : k + CHUNK])]), first=k == 0)
+
+    def _make_runs(self, steps: int, recorded: Array | None) -> None:
+        """The first lanes define the span, and the others are harder."""
+        box, calibration, rng = self.program.step.box, self.analysis.calibration, self._rng
+        if recorded is None:
+            usual = sampling.uniform_with_corners(box, 10 * steps, rng).reshape(10, steps, -1).swapaxes(0, 1)
+            lanes = int(np.clip(EFFORT / steps / work(self.program.step), 12, 54))
+            near = sampling.hovering(box, calibration.centres["step"], lanes // 3, steps, rng)
+            harder = np.hstack([sampling.held_steps(box, lanes, steps, rng), near])
+        else:
+            every = as_runs(recorded, steps)
             usual = every[:, np.unique(np.linspace(0, every.shape[1] - 1, 32).astype(int))]
             harder = _stretched(usual, box)
-        self._usual_lanes = usual.shape[1]
-        return [np.hstack([usual, harder])], 1
+        runs = self.add(Script(list(sampling.free_run(self.program, np.hstack([usual, harder]), rng))))
+        self._widen_usual(runs, usual.shape[1])
+        if recorded is None and (later := calibration.dynamics.later):
+            inputs = sampling.hovering(box, later.inputs, len(later.inputs), min(steps, 50), rng)
+            self.add(Script([("step", rows) for rows in inputs], later.state))
+        if self.horizon > steps:
+            slow = sampling.slow_runs(self.boxes["step"], self.horizon, calibration.dynamics.periods, rng)
+            self._long = self._answered(Script([("step", rows) for rows in slow]))
+            if self.program.tolerance is None:  # a model's own tolerance is a share of the span of short runs
+                self._widen_usual(self._long)
 
-    def _answers(self, script: Script) -> list[Array]:
+    def add(self, script: Script, first: bool = False) -> Script:
+        """Those that come first are in a brief measure."""
+        self.scripts.insert(0 if first else len(self.scripts), self._answered(script))
+        return script
+
+    def samples(self, name: str, found: bool = True) -> tuple[Array, Array]:
+        """All of an entry's inputs, and the answers to them."""
+        scripts = (script for script in self.scripts if found or not script.found)
+        every = (pair for script in scripts for pair in zip(script.calls, script.answers, strict=True))
+        inputs, answers = zip(*((rows, answer) for (called, rows), answer in every if called == name), strict=True)
+        return np.vstack(inputs), np.vstack(answers)
+
+    def _answered(self, script: Script) -> Script:
+        script.calls = [(name, arguments.astype(np.float32)) for name, arguments in script.calls]
+        script.answers = self.answers(script)
+        return script
+
+    def answers(self, script: Script, near_tie: float = NEAR_TIE) -> list[Array]:
         """NaN from where a comparison is so near a tie that even float32 might rightly decide it the other way."""
         reference, answers = Reference(self.program), []
+        reference.state |= script.start
         latest: dict[Node, Array] = {}
-        undecided = np.zeros(len(script[0][1]), bool)
+        undecided = np.zeros(len(script.calls[0][1]), bool)
 
         def watch(node: Node, values: Array) -> None:
             latest[node] = values
             if node.operation.jumps:
                 a, b = node.operands
                 gap, size = np.abs(latest[a] - latest[b]), self._limits(a).hull(self._limits(b)).magnitude
-                undecided[:] |= ((gap > 0) & (gap < NEAR_TIE * size)).any(axis=1)
+                undecided[:] |= ((gap > 0) & (gap < near_tie * size)).any(axis=1)
 
-        for name, arguments in script:
+        for name, arguments in script.calls:
             outputs = reference.call(name, arguments.astype(np.float64), watch)
             answers.append(np.where(undecided[:, None], np.nan, outputs))
         return answers
 
-    def _band(self, defining: int) -> Interval:
-        low, high = np.full(len(self.names), np.inf), np.full(len(self.names), -np.inf)
-        for script, answers in zip(self._scripts[:defining], self._expected, strict=False):
-            for (name, _), values in zip(script, answers, strict=True):
-                usual, columns = values[: self._usual_lanes if self.program.has_memory else None], self._columns[name]
-                low[columns] = np.fmin(low[columns], np.fmin.reduce(usual))
-                high[columns] = np.fmax(high[columns], np.fmax.reduce(usual))
-        return Interval(low, high)
+    def _widen_usual(self, script: Script, lanes: int | None = None) -> None:
+        for name, columns in self.columns.items():
+            rows = [a[:lanes] for (called, _), a in zip(script.calls, script.answers, strict=True) if called == name]
+            values = np.vstack([*rows, np.full(columns.stop - columns.start, np.nan)])
+            self._usual.low[columns] = np.fmin(self._usual.low[columns], np.fmin.reduce(values))
+            self._usual.high[columns] = np.fmax(self._usual.high[columns], np.fmax.reduce(values))
+
+    def used(self, name: str, outputs: Array, expected: Array) -> Array:
+        """The signed error of each of an entry's outputs, as a share of its tolerance."""
+        columns = self.columns[name]
+        outside = np.abs(expected - np.clip(expected, *self._usual.at(columns))) * ~self.physical[columns]
+        size = np.maximum(self.span[columns], outside / self._far) * self.allowed[columns]
+        return np.where(np.isnan(expected), 0, np.nan_to_num((outputs - expected) / size, nan=np.inf))
 
     def measure(self, lowered: Lowered, briefly: bool = False) -> Errors:
         """Through encode, the entry and decode, as firmware would. A brief measure serves to compare choices."""
-        exact, worst, samples, saturated = Exact(lowered), np.zeros(len(self.names)), 0, 0
-        of_calls, by_level, by_step = [], np.zeros(BINS), np.zeros(max(map(len, self._scripts)))
-        lanes = max(48, int(EFFORT / 16 / work(self.program.step))) if briefly else None
-        for script, answers in zip(self._scripts[: 1 if briefly else None], self._expected, strict=False):
+        exact, tally = Exact(lowered), _Tally(self, self._usual.low)
+        lanes = max(48, int(EFFORT / 32 / work(self.program.step))) if briefly else None
+        for script in self.scripts[: 2 - self.program.has_memory if briefly else None]:
             exact.reset()
-            for step, (name, arguments) in enumerate(script[: 40 if briefly else None]):
-                call, columns = lowered.calls[name], self._columns[name]
-                arguments, expected = arguments[:lanes], answers[step][:lanes]
-                codes, status = exact.call(name, exact.call(call.encoders[0], arguments)[0])
-                familiar = _within_training(self.program.entries[name], arguments)
-                samples, saturated = samples + len(status), saturated + int(np.sum(status[familiar] & Status.SATURATED))
-                if call.decoder:
-                    outside = np.abs(expected - np.clip(expected, *self._usual.at(columns)))
-                    size = np.maximum(self.span[columns], outside / FAR_OUTSIDE)
-                    error = np.nan_to_num(np.abs(exact.call(call.decoder, codes)[0] - expected) / size, nan=np.inf)
-                    error[np.isnan(expected)] = 0
-                    worst[columns] = np.maximum(worst[columns], error.max(axis=0))
-                    levels = np.nan_to_num((expected - self._usual.low[columns]) / self.span[columns])
-                    np.maximum.at(by_level, np.clip(BINS * levels, 0, BINS - 1).astype(int), error)
-                    of_calls.append(error.max(axis=1))
-                    by_step[step] = max(by_step[step], error.max())
-        return Errors(worst, self.span, samples, saturated, np.concatenate(of_calls), by_level, by_step)
+            exact.set_states({state.data.name: values for state, values in script.start.items()})
+            for step, (name, arguments) in enumerate(script.calls[: 40 if briefly else None]):
+                call = lowered.calls[name]
+                codes, status = exact.call(name, exact.call(call.encoders[0], arguments[:lanes])[0])
+                outputs = exact.call(call.decoder, codes)[0] if call.decoder else codes
+                tally.add(name, arguments[:lanes], outputs, status, script.answers[step][:lanes], step)
+        if self._long and not briefly:  # too long for the exact reference, which the C equals
+            host, runs = self.host(lowered), np.stack([rows for _, rows in self._long.calls], axis=1)
+            for inputs, expected in zip(runs, np.stack(self._long.answers, axis=1), strict=True):
+                host.reset()
+                tally.add("step", inputs, *host.call("step", inputs), expected, np.arange(len(inputs)))
+        return tally.errors()
+
+    def measure_in_c(self, host: HostRunner, found: bool = True) -> Errors:
+        """The same for a program without state, and quicker; with what searches have found, or without."""
+        tally = _Tally(self, self._usual.low)
+        for name in self.columns:
+            inputs, expected = self.samples(name, found)
+            tally.add(name, inputs, *host.call(name, inputs), expected, 0)
+        return tally.errors()
+
+    def host(self, lowered: Lowered) -> HostRunner:
+        return HostRunner(lowered, self._name, emit(lowered, self._name, self._model_hash))
 
 
-def _within_training(entry: Entry, arguments: Array) -> NDArray[np.bool_]:
-    """Other calls report a saturation by design, which says nothing about the scaling."""
+class _Tally:
+    def __init__(self, trial: Trial, lowest: Array) -> None:
+        self.trial, self.lowest, self.samples, self.saturated = trial, lowest, 0, 0
+        self.worst, self.of_calls, self.by_level = np.zeros(len(trial.names)), list[Array](), np.zeros(BINS)
+        self.by_step = np.zeros(max(trial.horizon, *(len(script.calls) for script in trial.scripts)))
+
+    def add(self, name: str, inputs: Array, outputs: Array, status: Array, expected: Array, step: Array | int) -> None:
+        trial, columns = self.trial, self.trial.columns[name]
+        self.samples += len(status)
+        self.saturated += int(saturations(trial.program.entries[name], inputs, status).sum())
+        if expected.size:
+            used = np.abs(trial.used(name, outputs, expected))
+            self.worst[columns] = np.maximum(self.worst[columns], used.max(axis=0))
+            levels = np.nan_to_num((expected - self.lowest[columns]) / trial.span[columns])
+            np.maximum.at(self.by_level, np.clip(BINS * levels, 0, BINS - 1).astype(int), used)
+            self.of_calls.append(used.max(axis=1))
+            np.maximum.at(self.by_step, np.broadcast_to(step, len(used)), self.of_calls[-1])
+
+    def errors(self) -> Errors:
+        allowed, calls = self.trial.allowed, np.concatenate(self.of_calls)
+        return Errors(
+            self.worst * allowed,
+            allowed,
+            self.trial.span,
+            self.samples,
+            self.saturated,
+            calls,
+            self.by_level,
+            self.by_step,
+        )
+
+
+def saturations(entry: Entry, arguments: Array, status: Array) -> NDArray[np.bool_]:
+    """Beyond a fitted model's trained range a call reports one by design, which says nothing about the scaling."""
     low, high = np.hstack(
         [node.data.trained or np.outer([-np.inf, np.inf], np.ones(node.size)) for node in entry.arguments]
     )
-    return np.asarray(np.all((low <= arguments) & (arguments <= high), axis=1))
+    return np.asarray(np.all((low <= arguments) & (arguments <= high), axis=1) & (status & Status.SATURATED != 0))
 
 
 def _spread_over(rows: Array, count: int, rng: np.random.Generator) -> Array:

@@ -56,7 +56,7 @@ class Build:
     @cached_property
     def program(self) -> Program:
         """A loaded build reads its model again for this."""
-        return self.analysed().program
+        return self.analysed().source
 
     def analysed(self, **changes: Any) -> Analysis:
         """The model, read again with the build's options but for the given ones."""

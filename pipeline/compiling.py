@@ -17,10 +17,11 @@ from .checks import check_runners
 from .costs import measure_costs
 from .equivalence import exercise
 from .layer_costs import layer_costs
-from .options import DEFAULT_TOLERANCE, Options, parse_tolerance
+from .options import Options
 from .precision import PrecisionSearch
 from .prepare import Source, prepare
 from .report import compile_report
+from .tolerance import Tolerance
 
 Progress = Callable[[str], object]
 
@@ -42,22 +43,23 @@ def compile_model(
     progress("Importing, finding ranges and checking against onnxruntime")
     prepared = prepare(source, settings, progress)
     analysis = prepared.analysis
-    given = (settings.tolerance, analysis.program.tolerance, DEFAULT_TOLERANCE)
-    tolerance = parse_tolerance(next(value for value in given if value is not None))
+    tolerance = Tolerance.parse(settings.tolerance, analysis.program.tolerance)
 
     progress("Choosing precision and measuring the error")
-    search = PrecisionSearch(analysis, Trial(analysis, settings.horizon, prepared.recorded), settings, tolerance)
+    model = prepared.model.SerializeToString(deterministic=True)
+    model_hash = hashlib.sha256(model).hexdigest()
+    trial = Trial(analysis, settings.horizon, prepared.recorded, tolerance, name, model_hash)
+    search = PrecisionSearch(analysis, trial, settings)
     choice = search.choose()
 
     progress("Building the C and checking it bit for bit")
-    model = prepared.model.SerializeToString(deterministic=True)
     learn = learner_from(settings.learn) if settings.learn else None
     stored = replace(
-        settings, name=name, tolerance=tolerance, ranges=prepared.ranges, data=None, columns=(), learn=learn
+        settings, name=name, tolerance=tolerance.stored, ranges=prepared.ranges, data=None, columns=(), learn=learn
     )
-    sources = emit(choice.lowered, name, hashlib.sha256(model).hexdigest())
+    sources = emit(choice.lowered, name, model_hash)
     build = Build(name, sources, choice.lowered, exercise(choice.lowered, seed=0), model, asdict(stored))
-    build.program, build.generated = analysis.program, dict(sources)
+    build.program, build.generated = analysis.source, dict(sources)
     checked = check_runners(build, [build.golden])
     costs = measure_costs(build.lowered, name, build.image, build.golden)
     by_layer = layer_costs(build, analysis.layers.names)

@@ -12,12 +12,11 @@ from numpy.typing import ArrayLike
 
 from ..blocks import Learner, learner_from
 from ..codegen import InputError
-from ..codegen.sampling import HORIZON
 from ..codegen.targets import DEFAULT_TARGET, target_named
 from .packages import checked_packages
+from .tolerance import Given, Tolerance
 
 PRECISIONS = ("auto", "int16", "int32", "float32")
-DEFAULT_TOLERANCE = 0.001
 MAX_HORIZON = 10_000
 
 
@@ -28,7 +27,7 @@ class Options:
     name: str | None = None
     target: str = DEFAULT_TARGET
     precision: str = "auto"
-    tolerance: float | str | None = None
+    tolerance: Given | None = None
     ranges: Mapping[str, Mapping[str, Any]] | str | Path | None = None
     data: str | Path | ArrayLike | None = None
     columns: Sequence[str] = ()
@@ -36,7 +35,7 @@ class Options:
     state: Mapping[str, str] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
     stream: int | None = None
-    horizon: int = HORIZON
+    horizon: int | None = None
     learn: Learner | str | Mapping[str, Any] | None = None
     favour_size: bool = False
     package: str | Sequence[str] = ()
@@ -48,24 +47,9 @@ class Options:
             raise InputError(f"there is no precision '{self.precision}'. Choose one of {', '.join(PRECISIONS)}.")
         if self.learn:
             learner_from(self.learn)
-        if not 1 <= self.horizon <= MAX_HORIZON:
+        if self.horizon is not None and not 1 <= self.horizon <= MAX_HORIZON:
             raise InputError(f"a horizon of {self.horizon} steps is out of range. Use 1 to {MAX_HORIZON:,}.")
-        if self.tolerance is not None:
-            parse_tolerance(self.tolerance)
-
-
-def parse_tolerance(given: float | str) -> float:
-    """A share of span, from "0.1%" or from 0.001."""
-    text = str(given).strip()
-    try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        share = 0.0
-    if not 0 < share <= 1:
-        raise InputError(f"the tolerance '{text}' is not a share of span between 0 and 100%. Write it like 0.1%.")
-    if isinstance(given, str) and not text.endswith("%") and share >= 0.05:
-        raise InputError(f"the tolerance '{text}' is ambiguous. Write {text}% or {100 * share:g}%.")
-    return share
+        Tolerance.parse(self.tolerance)
 
 
 def read_ranges(ranges: Mapping[str, Mapping[str, Any]] | str | Path | None) -> dict[str, Any]:

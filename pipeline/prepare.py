@@ -20,6 +20,7 @@ from ..codegen.onnx_io import OnnxReader, Reading
 from ..codegen.onnx_io.model_file import metadata_of
 from ..codegen.programs import Entry, Signal
 from ..codegen.prune import without_dead_neurons
+from ..codegen.sampling import HORIZON
 from ..codegen.simplify import simplify
 from .options import Options, read_ranges
 from .oracle import check_import, check_streaming
@@ -113,7 +114,7 @@ def _open_settled_states(reader: OnnxReader, ranges: dict[str, Any], options: Op
         return
     opened = {name: {key: value for key, value in ranges[name].items() if key not in ("low", "high")} for name in given}
     program = OnnxReader(reader.model, replace(reader.reading, ranges=ranges | opened)).program()
-    for state, reach in settled_states(simplify(program), options.horizon).items():
+    for state, reach in settled_states(simplify(program), options.horizon or HORIZON).items():
         limits = given.get(state.data.name)
         if limits and np.all(reach.radius > limits.radius / 100):
             ranges[state.data.name] = opened[state.data.name]

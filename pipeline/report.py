@@ -37,23 +37,24 @@ def compile_report(
         for layer in search.analysis.layers.names
     ]
     if search.worst_layer(choice):
-        harm = {layer: share for group, share in search.harm.items() for layer in group}
+        harm = {layer: alone.share for group, alone in search.harm.items() for layer in group}
         layers = [layer | {"error_at_16_bits": harm[layer["name"]]} for layer in layers]
     return {
         "trimtab": version("trimtab"),
         "name": name,
         "target": choice.lowered.target,
         "precision": " and ".join(sorted({layer["precision"] for layer in layers})),
-        "tolerance": search.tolerance,
+        "tolerance": float(errors.allowed[errors.worst]),
         "sample_time": program.sample_time,
-        "proved": _proved(choice, search.tolerance),
+        "proved": _proved(choice),
         "measured": {
             "error": errors.share,
-            "worst_output": search.trial.names[int(errors.shares.argmax())],
+            "worst_output": search.trial.names[errors.worst],
             "worst_layer": search.worst_layer(choice),
             "samples": errors.samples,
+            "searched": choice.searched,
             "saturated_samples": errors.saturated,
-            "horizon": search.options.horizon if program.has_memory else None,
+            "horizon": search.trial.horizon if program.has_memory else None,
             "plots": _error_plots(errors, program.has_memory),
             "import": import_check,
             "equivalence": equivalence,
@@ -61,8 +62,10 @@ def compile_report(
         "costs": costs,
         "inputs": _signals(step.inputs),
         "outputs": [
-            signal | {"span": float(span), "error": float(share)}
-            for signal, span, share in zip(_signals(step.outputs), errors.span, errors.shares, strict=False)
+            signal | {"span": float(span), "error": float(share), "tolerance": float(allowed)}
+            for signal, span, share, allowed in zip(
+                _signals(step.outputs), errors.span, errors.shares, errors.allowed, strict=False
+            )
         ],
         "layers": [layer | {**by_layer[layer["name"]]} for layer in layers],
         "learning": _learning(search, choice),
@@ -70,23 +73,30 @@ def compile_report(
 
 
 def _error_plots(errors: Errors, has_memory: bool) -> dict[str, list[float]]:
-    """The worst error, as a share of span, in each slice of the calls."""
+    """The worst error in each slice of the calls, as a share of span, scaled to the worst output's tolerance."""
     plots = {"rank": np.quantile(errors.of_calls, np.arange(1, BINS + 1) / BINS), "level": errors.by_level}
     if has_memory:
         steps = np.array_split(errors.by_step, min(BINS, len(errors.by_step)))
         plots["step"] = np.array([part.max() for part in steps])
-    return {name: [float(f"{share:.3g}") for share in shares] for name, shares in plots.items()}
+    return {
+        name: [float(f"{used * errors.allowed[errors.worst]:.3g}") for used in plot] for name, plot in plots.items()
+    }
 
 
-def _proved(choice: Choice, tolerance: float) -> list[str]:
+def _proved(choice: Choice) -> list[str]:
     proved = ["No table is read outside its bounds."]
     if choice.wide is not None:
         weights = ", and any weights within their bounds" if choice.lowered.buffers("banked") else ""
         proved.insert(0, f"No integer operation overflows, for any input codes{weights}.")
     outputs = choice.lowered.calls["step"].outputs
-    bound = float(np.max(outputs.error / choice.errors.span[: len(outputs.names)])) if outputs else np.inf
-    if bound <= tolerance:  # a looser bound is true, but says less than the measurement
-        proved.append(f"Whenever the status is OK, the error is at most {percent(1.05 * bound)} of span.")
+    assert outputs
+    if choice.analysis.is_sound:
+        proved.append("Every inner value stays in its range, rounding aside, so inputs in theirs set no status bit.")
+    bounds = outputs.error / choice.errors.span[: len(outputs.names)]
+    if np.all(
+        bounds <= choice.errors.allowed[: len(bounds)]
+    ):  # a looser bound is true, but says less than the measurement
+        proved.append(f"Whenever the status is OK, the error is at most {percent(1.05 * bounds.max())} of span.")
     return proved
 
 

@@ -16,7 +16,7 @@ from ..codegen import CheckError, InputError
 from ..codegen.onnx_io.model_file import METADATA_KEY
 from ..pipeline.accuracy import Trial
 from ..pipeline.options import Options
-from ..pipeline.precision import SAFE_SHARE, PrecisionSearch
+from ..pipeline.precision import SAMPLED_SHARE, PrecisionSearch
 from ..pipeline.prepare import prepare
 from .dataset import Array, Dataset, Signals
 from .export import to_onnx
@@ -150,8 +150,8 @@ def _reachable_tolerance(model: onnx.ModelProto) -> float:
         analysis = prepare(model, options).analysis
     except (CheckError, InputError):  # the file still runs as ONNX, and compiling it will name the cause
         return 0.0
-    errors = PrecisionSearch(analysis, Trial(analysis, options.horizon, None), options, np.inf).choose().errors
-    return min(1.0, 0.95 * errors.share / SAFE_SHARE)
+    errors = PrecisionSearch(analysis, Trial(analysis, options.horizon, None), options).closest().errors
+    return min(1.0, 0.95 * errors.share / SAMPLED_SHARE)
 
 
 def _describe(signals: Signals) -> dict[str, Any]:

@@ -11,14 +11,14 @@ from ..graph import Interval, Node
 from ..layers import INPUTS, OUTPUTS
 from ..lowered.scalar import INT32_MAX, apply
 from ..lowered.statements import WEIGHTS, Buffer, Call, Expr, Function, Lowered, Port, Publish, Ref, Require, Unfrozen
-from ..operations import spans
+from ..operations import DENSE, spans
 from ..programs import Entry, Signal
 from ..targets import Target
 from . import indexed, learned, ports
 from .context import Analysis, Context
 from .fixed import NARROW, WIDE, FixedLowering
 from .floating import FloatLowering
-from .formats import Coded, Format, Want
+from .formats import HEADROOM, Coded, Format, Want
 from .sharing import Sharing, acquiring
 from .walk import Lowering
 from .writer import Writer
@@ -26,9 +26,12 @@ from .writer import Writer
 
 def lower(analysis: Analysis, target: Target, wide: Set[str] | None, favour_size: bool = False) -> Lowered:
     """`wide` names the layers that get 32 bits, the rest getting 16; None lowers to float32."""
-    assembler = _Assembler(Context(analysis, target, wide, favour_size))
+    context = Context(analysis, target, wide, favour_size)
+    assembler = _Assembler(context)
     functions = assembler.assemble()
-    return Lowered(target.name, assembler.calls, functions, analysis.program.sample_time, favour_size)
+    grids = {state.data.name: (held.scale, held.offset) for state, (_, held) in context.states.items()}
+    sample_time = analysis.program.sample_time
+    return Lowered(target.name, assembler.calls, functions, sample_time, favour_size, context.roundings, grids)
 
 
 class _Assembler:
@@ -60,6 +63,10 @@ class _Assembler:
         dtypes = {self.context.dtype(self.context.analysis.layers.of(node)) for node in updates or [state]}
         if "float32" in dtypes:
             return Format.real(state.size, self.limits(state), declared)
+        if state in self.context.analysis.accumulation.reach:
+            scale, _ = self.context.loop_grid(state)
+            values = self.limits(state) if declared else self.limits(state).widened(HEADROOM)
+            return Format("int32", scale, 0 * scale, Interval(*np.rint(np.array(values) / scale)), declared)
         whole = state in self.context.analysis.whole
         return Format.integer(self.limits(state), WIDE if "int32" in dtypes else NARROW, whole, declared)
 
@@ -160,16 +167,18 @@ class _Assembler:
     def _output(self, lowering: Lowering, signal: Signal, node: Node, dtype: str) -> Coded:
         if dtype == "float32":
             return Coded.plain(lowering.convert(node, Format.real(node.size, signal.range, declared=True)))
-        want = Want((WIDE if dtype == "int32" else NARROW).bits, centred=True)
+        # With no offset zero has a code, and a layer's bias puts it there for nothing.
+        from_zero = node.operation is DENSE and not signal.range and self.limits(node).holds(0).all()
+        want = Want((WIDE if dtype == "int32" else NARROW).bits, centred=not from_zero)
         if signal.range:
             held = Format.integer(signal.range, want, declared=True)
             if lowering.adapts and dtype == "int32":
                 held = learned.state_format(replace(signal, role="estimate"), dtype)
-            return Coded(lowering.convert(node, held), held.scale, held.offset)
+            return ports.with_exact_zero(Coded(lowering.convert(node, held), held.scale, held.offset), signal.range)
         code, scale, offset = lowering.value(node, want)
         # Resolutions are positive, and no output is ever the code for "no valid sample".
         valid = apply("multiply", apply("maximum", code, -np.iinfo(dtype).max), np.where(scale < 0, -1, 1))
-        return Coded(valid.off_by(code.error + 1), np.abs(scale), offset)
+        return ports.with_exact_zero(Coded(valid.off_by(code.error + 1), np.abs(scale), offset), self.limits(node))
 
     def _publish(self) -> Publish:
         if self._refresh is None:

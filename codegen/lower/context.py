@@ -3,37 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Set
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from .. import operations as op
+from ..accumulators import with_accumulators
 from ..calibrate import Calibration, repeats
 from ..curves import CURVE
 from ..graph import Array, Node, users_of
 from ..layers import Layers
-from ..lowered.statements import Buffer, Plan, Product, Ref
+from ..limits import FINE_NOISE
+from ..lowered.statements import Buffer, Plan, Product, Ref, Rounding
 from ..programs import Program
 from ..targets import Target
 from ..whole import whole_numbers
-from .formats import Format
+from .formats import HEADROOM, SMALLEST_SCALE, WIDE_BITS, Format
 from .planning import Shape, plan_layers
 from .rounding import WeightRounder
 from .tables import LINEAR, tabulate
 
 
-@dataclass
 class Analysis:
-    """What is known of a program before any precision is chosen."""
+    """What is known of a program before any precision is chosen. `program` is the source, as it is to be lowered."""
 
-    program: Program
-    calibration: Calibration
-    _rounders: dict[Node, WeightRounder] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
+    def __init__(self, source: Program, calibration: Calibration) -> None:
+        self.source, self._given = source, calibration
+        self.accumulation = with_accumulators(source, calibration.range_of, whole_numbers(source.entries.values()))
+        self.program, self.calibration = self.accumulation.program, calibration.renamed(self.accumulation.renamed)
         self.layers = Layers(self.program)
         self.whole = whole_numbers(self.program.entries.values())
+        self._rounders: dict[Node, WeightRounder] = {}
+
+    @cached_property
+    def fine(self) -> Analysis:
+        """With no room for 16-bit rounding. After a pole or a cancellation, that room can dwarf the values."""
+        return Analysis(self.source, replace(self._given, noise=FINE_NOISE).settled(self.source))
+
+    @property
+    def is_sound(self) -> bool:
+        return self.calibration.is_sound(self.program)
+
+    @property
+    def lasting(self) -> list[Node]:
+        """The states that outlast the horizon: an integrator at any operating point, and any other at most."""
+        shares = self.calibration.dynamics.lasting
+        return [state for state, share in shares.items() if share > (0 if state in self.accumulation.reach else 0.5)]
 
     def rounder(self, layer: Node) -> WeightRounder:
         x = layer.operands[0]
@@ -55,6 +72,8 @@ class Context:
         self.analysis, self.target, self.wide = analysis, target, wide
         self.states: dict[Node, tuple[Ref, Format]] = {}
         self.packings: dict[Node, list[Packing]] = {}
+        self.roundings: dict[str, Rounding] = {}
+        self._remainders = 0
         self._constants: dict[tuple[str, bytes], Buffer] = {}
         self._plans = self._plan(favour_size)
 
@@ -88,6 +107,17 @@ class Context:
         """Equal tables are stored once."""
         data = np.ravel(values).astype(dtype)
         return self._constants.setdefault((dtype, data.tobytes()), Buffer(name, dtype, data.size, "constant", data))
+
+    def remainder(self, dtype: str, size: int) -> Ref:
+        """State for what a sum leaves over."""
+        self._remainders += 1
+        return Buffer(f"remainder_{self._remainders}", dtype, size, "state").whole
+
+    def loop_grid(self, node: Node) -> tuple[Array, int]:
+        """The scale of a value in an accumulator's loop, and its largest code: a sum of such values has to fit."""
+        accumulation = self.analysis.accumulation
+        top = 2**WIDE_BITS // (accumulation.gain + 1)
+        return np.maximum(accumulation.reach[node] * HEADROOM / top, SMALLEST_SCALE), top + top // 4
 
     def product(self, node: Node, source: Ref, weights: Array, bias: Array) -> Product:
         """A dense layer whose weights lie in flash."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import operations as op
+from ..accumulators import ACCUMULATE
 from ..curves import CURVE
 from ..graph import Array, Interval, Node
 from ..indexing import ROW
@@ -15,6 +16,7 @@ from ..layers import OUTPUTS
 from ..lowered.scalar import INT32_MAX, apply, confined, literal, load, rounded, uniform
 from ..lowered.statements import Expr
 from . import fixed_curves
+from .accumulators import fixed_sum
 from .formats import NARROW_BITS, SMALLEST_SCALE, WIDE_BITS, Coded, Format, Want, grid
 from .products import summed_products
 from .sums import CAPACITY, FixedLayer, LearnedLayer, Scaled, Summand, accumulate
@@ -38,7 +40,25 @@ class FixedLowering(Lowering):
         return "multiply_nearest" if self.adapts or self.context.analysis.program.has_memory else "multiply_high"
 
     def is_wide(self, node: Node) -> bool:
-        return self.adapts or self.context.dtype(self.layer(node)) == "int32"
+        return self.adapts or self._in_loop(node) or self.context.dtype(self.layer(node)) == "int32"
+
+    def _in_loop(self, node: Node) -> bool:
+        return node in self.context.analysis.accumulation.reach
+
+    def _must_hold(self, node: Node) -> bool:
+        return super()._must_hold(node) or (self._in_loop(node) and node.operation in (ACCUMULATE, *CHOICES))
+
+    def _keep(self, node: Node) -> Coded:
+        """What goes round an accumulator's loop stays on its scale, and so is never rounded."""
+        if not self._in_loop(node):
+            return super()._keep(node)
+        if node.operation not in (ACCUMULATE, *CHOICES):
+            return self.hold(node, WIDE)
+        (scale, top), nothing = self.context.loop_grid(node), np.zeros(node.size)
+        code = (
+            fixed_sum(self, node, scale) if node.operation is ACCUMULATE else self._at(node, scale, nothing, False)[0]
+        )
+        return self.stored(node, Coded(apply("saturate", code, -top, top), scale, nothing), "int32")
 
     def is_whole(self, node: Node) -> bool:
         return node in self.context.analysis.whole
@@ -67,6 +87,8 @@ class FixedLowering(Lowering):
         for user in self.users[node]:
             if user.operation in LAYERS:
                 yield self._layer_want(user)
+            elif self._in_loop(user):
+                yield WIDE
             elif user.operation in (op.TAKE, op.CONCAT, op.WINDOW, ROW) or _is_affine(user):
                 yield self.want_of(user)
             else:
@@ -144,19 +166,19 @@ class FixedLowering(Lowering):
                 truth, _ = self._at(condition[0], np.ones(node.size), np.zeros(node.size), False)
                 return apply("select", truth, first, second), scale
             return apply(node.operation.name, first, second).off_by(np.maximum(first.error, second.error)), scale
-        summands, constant = self._linear(node, np.ones(node.size), wide or self.is_wide(node))
+        summands, constant = self.linear(node, np.ones(node.size), wide or self.is_wide(node))
         return accumulate(summands, constant - offset, scale, flexible)
 
-    def _linear(self, node: Node, coefficient: Array, wide: bool) -> Linear:
+    def linear(self, node: Node, coefficient: Array, wide: bool) -> Linear:
         """coefficient * node as a sum of terms, looking through the additions that are not stored."""
         operation, nothing = None if node in self.held else node.operation, np.zeros(node.size)
         if operation is op.CONSTANT:
             return Linear([], coefficient * node.data)
         if operation is op.ADD:
-            a, b = (self._linear(operand, coefficient, wide) for operand in node.operands)
+            a, b = (self.linear(operand, coefficient, wide) for operand in node.operands)
             return Linear(a.summands + b.summands, a.constant + b.constant)
         if operation is op.MULTIPLY and _is_affine(node):
-            return self._linear(node.operands[0], coefficient * node.operands[1].data, wide)
+            return self.linear(node.operands[0], coefficient * node.operands[1].data, wide)
         if operation is op.MULTIPLY:
             return self._product(node, coefficient, wide)
         if operation in LAYERS:
@@ -212,7 +234,7 @@ class FixedLowering(Lowering):
         (a, b), wide = node.operands, self.is_wide(node)
         size = self.limits(a).hull(self.limits(b))
         scale = np.maximum(np.maximum(size.radius, size.magnitude / 16) / 2 ** (21 if wide else 14), SMALLEST_SCALE)
-        left, right = (self._linear(side, np.full(node.size, sign), wide) for side, sign in ((a, 1.0), (b, -1.0)))
+        left, right = (self.linear(side, np.full(node.size, sign), wide) for side, sign in ((a, 1.0), (b, -1.0)))
         scale = np.ones(node.size) if self.is_whole(a) and self.is_whole(b) else scale
         difference, _ = accumulate(left.summands + right.summands, left.constant + right.constant, scale, False)
         return apply(node.operation.name, difference, 0)

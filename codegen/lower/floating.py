@@ -5,10 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from .. import operations as op
+from ..accumulators import ACCUMULATE
 from ..curves import CURVE, EXP, Curve
 from ..graph import Array, Interval, Node
 from ..lowered.scalar import apply, confined, leaf, literal, load, lookup, rounded
 from ..lowered.statements import Expr
+from .accumulators import float_sum
 from .context import split_weights
 from .formats import WIDE_BITS, Coded, Format, Want
 from .tables import FLOAT, Table, mantissa_table, one_period, tabulate
@@ -67,6 +69,8 @@ class FloatLowering(Lowering):
                 self.layer(node), ref, self.real(operands[0]), "add" if operation is op.ROW_SUM else "maximum"
             )
             return load(ref, None)
+        if operation is ACCUMULATE:
+            return float_sum(self, node)
         if operation is CURVE:
             return self._curve(node)
         if operation.jumps:
@@ -182,4 +186,8 @@ class FloatLowering(Lowering):
 
 
 def decoded(coded: Coded) -> Expr:
-    return apply("add", apply("multiply", apply("to_float", coded.code), coded.scale), coded.offset)
+    """Where zero has a code, the offset is rounded as that code's product is, so that the two cancel."""
+    steps = coded.offset / np.where(coded.scale == 0, np.inf, coded.scale)
+    has_zero = (coded.scale != 0) & (np.abs(steps - np.rint(steps)) < 1e-5) & (np.abs(steps) <= 2**31)
+    offset = np.where(has_zero, np.rint(steps).astype(np.float32) * coded.scale.astype(np.float32), coded.offset)
+    return apply("add", apply("multiply", apply("to_float", coded.code), coded.scale), offset)

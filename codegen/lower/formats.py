@@ -104,7 +104,7 @@ class Format(NamedTuple):
         return self._replace(scale=self.scale[positions], offset=self.offset[positions], limits=limits)
 
     def tiled(self, size: int) -> Format:
-        limits = self.limits and Interval(*(np.resize(side, size) for side in self.limits))
+        limits = self.limits and self.limits.tiled(size)
         return self._replace(scale=np.resize(self.scale, size), offset=np.resize(self.offset, size), limits=limits)
 
 

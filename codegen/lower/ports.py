@@ -30,7 +30,29 @@ def input_format(values: Interval, dtype: str) -> Format:
         return Format.real(len(values.low))
     offset = values.middle.astype(np.float32).astype(np.float64)
     scale = np.maximum(values.high - offset, offset - values.low) / FULL_SCALE[dtype]
-    return Format(dtype, np.where(scale < 1e-37, 0, scale), offset, None)
+    scale = np.where(scale < 1e-37, 0, scale)
+    for k in np.flatnonzero(values.holds(0) & (scale > 0) & (offset != 0)):
+        scale[k], offset[k] = _through_zero(values.low[k], values.high[k], dtype)
+    return Format(dtype, scale, offset, None)
+
+
+def _through_zero(low: float, high: float, dtype: str) -> tuple[float, float]:
+    """A scale and an offset that give zero a code, and with which the encoder's float32 arithmetic finds that code."""
+    top, spacing = FULL_SCALE[dtype], 1 if dtype == "int16" else 128
+    ideal = top * (low + high) / (low - high)
+    for code in spacing * (np.trunc(ideal / spacing) - np.sign(ideal) * np.arange(64)):
+        scale = max(high / max(top - code, 1), -low / max(top + code, 1))
+        if np.rint(np.float32(code * scale) * np.float32(1 / scale)) == code:
+            break
+    return scale, -code * scale
+
+
+def with_exact_zero(output: Coded, values: Interval) -> Coded:
+    """The code that is nearest zero stands for zero, so that a command of nothing is nothing."""
+    steps = output.offset / np.where(output.scale == 0, np.inf, output.scale)
+    moved = np.where(values.holds(0) & (output.scale != 0), np.rint(steps) - steps, 0)
+    offset = np.where(moved == 0, output.offset, np.rint(steps) * output.scale)
+    return Coded(output.code.off_by(output.code.error + np.abs(moved)), output.scale, offset)
 
 
 def format_of(edge: Port) -> Format:

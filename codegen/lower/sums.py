@@ -13,7 +13,7 @@ import numpy as np
 from .. import operations as op
 from ..graph import Array, Interval, Node
 from ..lowered.scalar import INT32_MAX, apply, leaf, literal, shifted
-from ..lowered.statements import Expr
+from ..lowered.statements import Expr, Rounding
 from .context import Context, split_weights
 from .formats import SMALLEST_SCALE, Coded
 
@@ -110,6 +110,7 @@ class FixedLayer(Layer):
         bias = np.rint(start).astype(np.int64)
         assert self.x.ref
         product = self.context.product(self.node, self.x.ref, weights, bias)
+        self._record(weights - ideal, np.zeros(len(bias)) if self.wide else bias - asked, step)
         x = self.x.code.range
         rounding = (
             np.abs((weights - ideal) @ x.middle / self.word + bias - asked)
@@ -118,6 +119,18 @@ class FixedLayer(Layer):
         inherited = np.abs(self.coefficient) * (np.abs(self.node.data.weights) @ np.minimum(self.x.error, 1e30)) / step
         total = self._leaf(product, Interval(weights, weights), Interval(bias, bias))
         return total.off_by(inherited + rounding + 2 * self.rounding if np.isfinite(self.x.error).all() else np.inf)
+
+    def _record(self, weight_errors: Array, bias_errors: Array, step: Array) -> None:
+        """From errors that count accumulator steps."""
+        unit, scale = step / np.where(self.coefficient == 0, np.inf, self.coefficient), self.x.scale
+        moved = weight_errors * unit[:, None] / self.word / np.where(scale == 0, np.inf, scale)
+        weights, bias = self.node.data
+        self.context.roundings[self.context.analysis.layers.of(self.node)] = Rounding(
+            weights + moved,
+            bias + bias_errors * unit - moved @ self.x.offset,
+            np.abs(scale),
+            np.abs(unit) * np.sqrt((len(scale) if self.wide else 1) / 12),
+        )
 
 
 class LearnedLayer(Layer):

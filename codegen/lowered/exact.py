@@ -52,6 +52,13 @@ class Exact:
         self._lanes, self._status, self._counters = 1, np.zeros(1, np.uint32), dict[str, int]()
         self._run(self.lowered.functions["init"].body)
 
+    def set_states(self, values: Mapping[str, Array]) -> None:
+        """By their signals' names, in real units, with a row for each lane."""
+        for buffer in (buffer for buffer in self.memory if buffer.signal in values):
+            scale, offset = self.lowered.grids[buffer.signal]
+            codes = (values[buffer.signal] - offset) / scale
+            self.memory[buffer] = (codes if buffer.dtype == "float32" else np.rint(codes)).astype(buffer.dtype)
+
     def call(self, name: str, *arguments: Array) -> tuple[Array, Array]:
         """The result, shaped [lanes, size] and zero where the call was refused; and each lane's status."""
         function = self.lowered.functions[name]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntFlag
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -327,6 +327,15 @@ class Call:
     decoder: str | None
 
 
+class Rounding(NamedTuple):
+    """What quantisation does to a dense layer, in real units."""
+
+    weights: Array  # as they were rounded
+    bias: Array
+    input_step: Array
+    sum_noise: Array  # a standard deviation
+
+
 @dataclass(frozen=True, eq=False)
 class Lowered:
     target: str
@@ -334,6 +343,9 @@ class Lowered:
     functions: dict[str, Function]
     sample_time: float | None
     compact: bool  # favour size: unroll no loop
+    roundings: dict[str, Rounding] = field(default_factory=dict, metadata={"stored": False})  # by layer
+    # The scale and the offset of each state, by its signal's name.
+    grids: dict[str, tuple[Array, Array]] = field(default_factory=dict, metadata={"stored": False})
 
     def all_functions(self) -> list[Function]:
         """Each function after those that it calls."""

@@ -1,0 +1,212 @@
+"""Finds the sums that feed a state back to itself, and splits each into that state and a small increment.
+
+An integrator's increment can be far below one step of its state, and a slow filter magnifies each rounding by its time
+constant. So the state is carried round its loop exactly, on one scale, and what an increment leaves over is kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+import numpy as np
+
+from . import operations as op
+from .graph import Array, Interval, Node, Operation, schedule
+from .programs import Program
+
+NEAR_WHOLE = 1 / 32  # a factor further than this from a whole number forgets its roundings within the default horizon
+MIN_SHARE = 1 / 64  # of a sum's range; a smaller term is part of the increment
+MAX_STATE_SIZE = 2048
+MAX_SPARSE_TERMS = 4  # in a row; more make a dense layer
+
+Limits = Callable[[Node], Interval]
+Form = dict[Node, Array]  # a linear form: the matrix that multiplies each leaf
+Link = tuple[Node, Array, Node, Array]  # these elements of one node take those of another, on the same scale
+
+
+def _sum_bounds(node: Node, increment: Interval, *terms: Interval) -> Interval:
+    scaled = [term.times(Interval(factor, factor)) for factor, term in zip(node.data, terms, strict=True)]
+    return Interval(*np.sum([increment, *scaled], axis=0))
+
+
+# Its first operand is the increment, and its data holds a whole factor for each element of each other operand.
+ACCUMULATE = Operation(
+    "accumulate",
+    lambda node, increment, *terms: sum((f * term for f, term in zip(node.data, terms, strict=True)), increment),
+    _sum_bounds,
+    lambda node, g: [g, *(op.affine(g, factor) for factor in node.data)],
+)
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    program: Program
+    renamed: Mapping[Node, Node] = field(default_factory=dict)  # what each node of the given program has become
+    reach: Mapping[Node, Array] = field(default_factory=dict)  # of each node in a loop: the size that its scale is for
+    gain: int = 1  # the most that the whole factors of one sum add up to
+
+
+def with_accumulators(program: Program, limits: Limits, whole: Set[Node]) -> Accumulation:
+    states = {s for s in program.states if s.data.role == "state" and s not in whole and s.size <= MAX_STATE_SIZE}
+    loops = _Loops(program, states, limits, whole)
+    if not loops.has_increments():
+        return Accumulation(program)
+    sizes, renamed, reach = loops.sizes(), dict[Node, Node](), dict[Node, Array]()
+
+    def rule(old: Node, node: Node) -> Node:
+        if old in loops.bases:
+            node = _accumulator(loops.forms[old], loops.bases[old], renamed)
+        elif old in sizes and old.operation is op.CONCAT:
+            places = zip(old.operands, op.spans(old.operands), strict=True)
+            node = op.concat([renamed[p] if p in sizes else placed(renamed[p], sizes[old][at]) for p, at in places])
+        elif old in sizes and old.operation is op.MULTIPLY:
+            mask, value = sorted(old.operands, key=sizes.__contains__)
+            node = op.where(renamed[mask], renamed[value], op.constant(0, old.size))
+        if old in sizes:
+            reach[node] = sizes[old]
+        renamed[old] = node
+        return node
+
+    def placed(piece: Node, size: Array) -> Node:
+        node = op.make(ACCUMULATE, [piece], data=np.zeros((0, piece.size)))
+        reach.update({} if op.is_constant(node) else {node: size})
+        return node
+
+    # Entries that share nodes are rewritten together, so that they still do.
+    def once(old: Node, node: Node) -> Node:
+        return renamed[old] if old in renamed else rule(old, node)
+
+    entries = {name: entry if entry.adapts else entry.rewritten(once) for name, entry in program.entries.items()}
+    gain = max(int(np.abs(np.hstack(list(base.values()))).sum(axis=1).max()) for base in loops.bases.values())
+    return Accumulation(replace(program, entries=entries), renamed, reach, gain)
+
+
+class _Loops:
+    """The elements that pass a state's value back to it by whole factors, choices and moves alone."""
+
+    def __init__(self, program: Program, states: Set[Node], limits: Limits, whole: Set[Node]) -> None:
+        self._limits, self._whole = limits, whole
+        self._carriers = set(states)  # values that may hold a state linearly
+        for node in (node for entry in program.signal_entries.values() for node in entry.nodes):
+            passing = node.operands if op.is_linear(node) else self._options(node)
+            if not node.loops and not self._carriers.isdisjoint(passing):
+                self._carriers.add(node)
+        self.forms: dict[Node, Form] = {}
+        entries = program.signal_entries.values()
+        fed = [(state, update) for entry in entries for state, update in entry.updates.items() if state in states]
+        links = [_same(state, update) for state, update in fed if update in self._carriers]
+        reached: set[Node] = set()
+        for link in links:  # which grows
+            if link[2] not in reached:
+                reached.add(link[2])
+                links += self._links_of(link[2])
+        self._first = _numbered(links)
+        cycle = _components(links, self._first, "strong")
+
+        self.bases: dict[Node, Form] = {}
+        looped: set[Node] = set()
+        for node, rows, source, columns in links:
+            closed = cycle[self._first[node] + rows] == cycle[self._first[source] + columns]
+            looped |= {node, source} if closed.any() else set()
+            if node in self.forms and closed.any():
+                matrix = self.bases.setdefault(node, {}).setdefault(source, np.zeros((node.size, source.size)))
+                matrix[rows[closed], columns[closed]] = self.forms[node][source][rows[closed], columns[closed]].round()
+        self._links = [link for link in links if link[0] not in self.forms and {link[0], link[2]} <= looped]
+        for node, base in self.bases.items():
+            for source, matrix in base.items():
+                rows, columns = np.nonzero(matrix)
+                self._links.append((node, rows, source, columns))
+
+    def _options(self, node: Node) -> tuple[Node, ...]:
+        """What a choice is between. A product with a flag chooses between the other factor and zero."""
+        if node.operation in (op.MAXIMUM, op.MINIMUM, op.WHERE):
+            return node.operands[-2:]
+        for mask, value in (node.operands, node.operands[::-1]) if node.operation is op.MULTIPLY else ():
+            if mask in self._whole and self._limits(mask).low.min() >= 0 and self._limits(mask).high.max() <= 1:
+                return (value,)
+        return ()
+
+    def _links_of(self, node: Node) -> Iterator[Link]:
+        if node.operation is op.TAKE:
+            yield node, np.arange(node.size), node.operands[0], node.data
+        elif node.operation is op.CONCAT:
+            for piece, span in zip(node.operands, op.spans(node.operands), strict=True):
+                if piece in self._carriers:
+                    yield node, np.arange(span.start, span.stop), piece, np.arange(piece.size)
+        elif not op.is_linear(node):
+            yield from (_same(node, option) for option in self._options(node) if option in self._carriers)
+        else:
+            self.forms[node] = self._form(node)
+            for leaf, matrix in self.forms[node].items():
+                if leaf in self._carriers:
+                    large = self._limits(leaf).magnitude >= MIN_SHARE * self._limits(node).magnitude[:, None]
+                    near = (matrix.round() != 0) & (np.abs(matrix - matrix.round()) <= NEAR_WHOLE)
+                    rows, columns = np.nonzero(near & large & (np.abs(matrix) < 8))
+                    yield node, rows, leaf, columns
+
+    def _form(self, root: Node) -> Form:
+        form = {root: np.eye(root.size)}
+        for node in reversed(schedule([root])):
+            if node in form and node in self._carriers and op.is_linear(node):
+                rows = form.pop(node)
+                if node.operation is op.DENSE:
+                    form[op.constant(node.data.bias)] = rows
+                for operand, share in zip(node.operands, op.transposed(node, rows), strict=False):
+                    form[operand] = form.get(operand, 0) + share
+        return form
+
+    def has_increments(self) -> bool:
+        return any(
+            np.any(matrix != base.get(leaf, 0))
+            for node, base in self.bases.items()
+            for leaf, matrix in self.forms[node].items()
+        )
+
+    def sizes(self) -> dict[Node, Array]:
+        """For each element, the largest value that any element on its scale takes."""
+        first = _numbered(self._links)
+        group = _components(self._links, first, "weak")
+        largest = np.zeros(len(group))
+        np.maximum.at(largest, group, np.concatenate([self._limits(node).magnitude for node in first]))
+        return {node: largest[group[start : start + node.size]] for node, start in first.items()}
+
+
+def _same(node: Node, source: Node) -> Link:
+    return node, np.arange(node.size), source, np.arange(node.size)
+
+
+def _numbered(links: list[Link]) -> dict[Node, int]:
+    """The number of each node's first element."""
+    nodes = list(dict.fromkeys(node for link in links for node in link[::2]))
+    return {node: span.start for node, span in zip(nodes, op.spans(nodes), strict=True)}
+
+
+def _components(links: list[Link], first: Mapping[Node, int], connection: str) -> Array:
+    if not links:
+        return np.zeros(0, np.int64)
+    from scipy.sparse import coo_array, csgraph  # slow to import, and needed only for state
+
+    ends = np.hstack([[first[node] + rows, first[source] + columns] for node, rows, source, columns in links])
+    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=[sum(node.size for node in first)] * 2)
+    return np.asarray(csgraph.connected_components(graph, connection=connection)[1])
+
+
+def _accumulator(form: Form, base: Form, renamed: Mapping[Node, Node]) -> Node:
+    terms = [term for leaf, matrix in base.items() for term in _diagonals(renamed[leaf], matrix)]
+    parts = [op.constant(0, terms[0][0].size)]
+    for leaf, matrix in form.items():
+        rest, value = matrix - base.get(leaf, 0), renamed.get(leaf, leaf)
+        if np.count_nonzero(rest, axis=1).max() > MAX_SPARSE_TERMS:
+            parts.append(op.dense(value, rest))
+        else:
+            parts += [op.affine(taken, factor) for taken, factor in _diagonals(value, rest)]
+    values, factors = zip(*terms, strict=True)
+    return op.make(ACCUMULATE, [reduce(op.add, parts), *values], data=np.array(factors))
+
+
+def _diagonals(x: Node, matrix: Array) -> list[tuple[Node, Array]]:
+    """matrix @ x as a sum of elementwise products, as few as the fullest row allows."""
+    order = np.argsort(matrix == 0, axis=1, kind="stable")[:, : np.count_nonzero(matrix, axis=1).max()]
+    return [(op.take(x, columns), matrix[np.arange(len(matrix)), columns]) for columns in order.T]

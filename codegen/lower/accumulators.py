@@ -1,0 +1,75 @@
+"""Lowers a state plus its increment, keeping what the increment leaves over for the next step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..graph import Array, Interval, Node
+from ..lowered.scalar import INT32_MAX, apply, load, shifted
+from ..lowered.statements import Expr
+from .formats import WIDE_BITS, Coded, Want
+from .sums import Scaled, Summand, accumulate, finest_step
+
+if TYPE_CHECKING:
+    from .fixed import FixedLowering
+    from .floating import FloatLowering
+
+INCREMENT_BITS = 30
+
+
+def fixed_sum(lowering: FixedLowering, node: Node, scale: Array) -> Expr:
+    """In steps of `scale`. The increment is counted in finer ones, and its low bits stay behind."""
+    increment, *terms = node.operands
+    summands, constant = lowering.linear(increment, np.ones(node.size), wide=True)
+    summands = [_from_zero(summand) for summand in summands]
+    finer = np.zeros(node.size, np.int64)
+    if terms:
+        total = constant + sum(summand.constant for summand in summands)
+        finest = 2 * finest_step(summands, total) if summands else np.abs(total) / 2**INCREMENT_BITS
+        finer += np.clip(np.log2(scale / np.maximum(finest, scale / INT32_MAX)), 0, INCREMENT_BITS - 1).astype(np.int64)
+    code, _ = accumulate(summands, constant, scale / 2.0**finer, flexible=False)
+    code = apply("saturate", code, -(2**INCREMENT_BITS), 2**INCREMENT_BITS - 1)
+    if finer.any():
+        remainder = lowering.context.remainder("int32", node.size)
+        anything = Interval(np.array(-INT32_MAX - 1), np.array(INT32_MAX))
+        code = apply("add", code, apply("and", load(remainder, anything), 2**finer - 1))
+        lowering.writer.store(lowering.layer(node), remainder, code)
+        code = shifted(load(remainder, code.range), finer)
+    for term, factor in zip(terms, node.data, strict=True):
+        code = apply("add", code, apply("multiply", lowering.hold(term, Want(WIDE_BITS)).code, factor))
+    return code
+
+
+def _from_zero(summand: Summand) -> Summand:
+    """Counted from the code of zero, where there is one, so that nothing adds exactly nothing."""
+    if not isinstance(summand, Scaled) or not summand.given.offset.any():
+        return summand
+    code, scale, offset = summand.given
+    steps = offset / np.where(scale == 0, np.inf, scale)
+    steps = np.where((np.abs(steps - np.rint(steps)) < 1e-5) & (np.abs(steps) <= INT32_MAX), np.rint(steps), 0)
+    drop = int(np.any(code.range.magnitude + np.abs(steps) > INT32_MAX))
+    moved = apply("subtract", shifted(code, drop), np.floor(-steps / 2**drop))
+    rest = np.where(steps == 0, offset, 0)
+    return Scaled(Coded(moved, scale * 2**drop, rest), summand.coefficient, True, summand.op)
+
+
+def float_sum(lowering: FloatLowering, node: Node) -> Expr:
+    """Compensated summation (Kahan's, with Knuth's exact sum for the further terms)."""
+    increment, *values = map(lowering.real, node.operands)
+    if not values:
+        return increment
+    writer, label = lowering.writer, lowering.layer(node)
+    remainder = lowering.context.remainder("float32", node.size)
+    total, *terms = (apply("multiply", value, factor) for value, factor in zip(values, node.data, strict=True))
+    small = apply("add", increment, load(remainder, None))
+    for term in terms:
+        before, total = total, apply("add", total, term)
+        taken = apply("subtract", total, before)
+        lost = apply("add", apply("subtract", before, apply("subtract", total, taken)), apply("subtract", term, taken))
+        small = apply("add", small, lost)
+    small = writer.spill(label, small)
+    result = writer.spill(label, apply("add", total, small))
+    writer.store(label, remainder, apply("subtract", small, apply("subtract", result, total)))
+    return result
