@@ -5,6 +5,7 @@ import sys
 import typer
 
 from . import checks, compile, convert, demo, design, firmware, fit, simulate
+from .options import CommandWithTargets
 
 app = typer.Typer(
     help="Neural controllers that keep learning on a microcontroller.",
@@ -13,8 +14,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.command("demo")(demo.demo)
-app.command("compile")(compile.compile_command)
+app.command("demo", cls=CommandWithTargets)(demo.demo)
+app.command("compile", cls=CommandWithTargets)(compile.compile_command)
 app.command("verify")(checks.verify)
 app.command("bench")(checks.bench)
 app.command("convert")(convert.convert)

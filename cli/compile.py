@@ -9,8 +9,6 @@ from typer import Argument, Option
 from .options import Columns, comma_list
 from .printing import print_report, progress_printer
 
-TARGETS = "generic, cortex-m0plus, cortex-m3, cortex-m4f, cortex-m7, cortex-m33 or rv32imac."
-
 
 def _state_pair(text: str) -> tuple[str, str]:
     # Exporters put colons in names, as in "h:0" and "onnx::Add_1"; each side may have them.
@@ -42,7 +40,7 @@ def compile_command(
     data: Annotated[Path | None, Option(metavar="LOG", help="Recorded inputs to calibrate on.")] = None,
     columns: Columns = "",
     name: Annotated[str | None, Option(help="The prefix of every C name; by default, the file's name.")] = None,
-    target: Annotated[str, Option(help=TARGETS)] = "cortex-m4f",
+    target: Annotated[str, Option(help="The core.")] = "cortex-m4f",
     precision: Annotated[str, Option(help="auto, int16, int32 or float32.")] = "auto",
     tolerance: Annotated[
         str | None,

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .compile import TARGETS
 from .printing import print_report, print_row, progress_printer
 
 
@@ -13,7 +12,7 @@ def demo(
     name: Annotated[str, Argument(help="Which demo to run.")] = "f16",
     output: Annotated[Path | None, Option("-o", "--output", metavar="DIR", help="[default: build/NAME]")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
-    target: Annotated[str | None, Option(help=f"{TARGETS} Each demo has its own default.")] = None,
+    target: Annotated[str | None, Option(help="The core. Each demo has its own default.")] = None,
 ) -> None:
     """Train, compile and fly an example, and write its report."""
     from ..examples import run_demo

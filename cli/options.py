@@ -4,9 +4,10 @@ import csv
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
+from typer.core import TyperCommand, TyperOption
 
 
 def _bytes(text: str) -> int:
@@ -33,3 +34,15 @@ def comma_list(text: str) -> list[str]:
 def refuse_to_replace(output: Path, sources: Sequence[Path]) -> None:
     if output.is_dir() or any(output.resolve() == source.resolve() for source in sources):
         raise BadParameter(f"'{output}' is a folder or one of the inputs. Name another file.", param_hint="-o")
+
+
+class CommandWithTargets(TyperCommand):
+    """Its help lists the choices for --target. They are slow to import, so only help does that."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        from ..codegen.targets import TARGETS
+
+        for option in self.params:
+            if isinstance(option, TyperOption) and option.name == "target":
+                option.help = f"{option.help} One of {', '.join(TARGETS)}."
+        super().format_help(ctx, formatter)

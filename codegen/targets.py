@@ -1,100 +1,155 @@
-"""The cores that code is generated for, and the dense-layer kernels that suit each."""
+"""The cores that code is generated for. One record holds all that trimtab knows of each."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from . import cycle_models
 from .errors import InputError
+from .kernels import Formats, Kernel, arm_dsp, armv6m, portable, riscv
+
+KB, MB = 1024, 1024**2
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """One way to run a dense layer. A step multiplies `group` inputs into each row of a block.
+class MemoryMap:
+    flash_address: int
+    flash_size: int
+    ram_address: int
+    ram_size: int
 
-    Costs are (fixed, for each row) and only guide the choice of blocking and unrolling.
-    """
-
-    name: str  # of its macro in the templates
-    dtype: str
-    most_rows: int
-    step_cycles: tuple[float, float]
-    step_bytes: tuple[int, int]
-    group: int = 1  # 0 for all of them, in a plain loop that a compiler can vectorise
-    loop_cycles: int = 5
-    most_written: int = 400  # rows times steps, in one turn of the inner loop
-    paired: bool = False  # two rows share a word, the low one offset by 32768
-    advances: bool = False  # its step moves the pointer to the weights
-    streams_bias: bool = False  # it can read constant biases from among the weights
-    whole_layer: bool = False  # a function in assembly, which leaves all the sums in memory
+    def __post_init__(self) -> None:
+        regions = {"flash": (self.flash_address, self.flash_size), "ram": (self.ram_address, self.ram_size)}
+        for name, (address, size) in regions.items():
+            if not (address >= 0 and address % 128 == 0 and size > 0 and address + size <= 2**32):
+                raise InputError(
+                    f"{size:,} bytes of {name} at {address:#x} cannot be used. Give --{name}-address a multiple of "
+                    f"128, and --{name}-size a size that ends within 32 bits."
+                )
+        if max(self.flash_address, self.ram_address) < min(sum(region) for region in regions.values()):
+            raise InputError("flash and RAM overlap. Give the address and the size of each.")
 
 
-KERNELS = {
-    kernel.name: kernel
-    for kernel in [
-        Kernel("smlad", "int16", 5, (2, 2), (4, 8), group=2, loop_cycles=7, streams_bias=True),
-        Kernel("smmla", "int32", 5, (2, 2), (4, 8), loop_cycles=7),
-        Kernel("vfp", "float32", 12, (3, 3), (8, 8), advances=True),
-        Kernel(
-            "packed",
-            "int16",
-            6,
-            (3, 3),
-            (4, 5),
-            loop_cycles=4,
-            most_written=144,
-            paired=True,
-            whole_layer=True,
-            streams_bias=True,
-        ),
-        Kernel("halves", "int32", 5, (4, 19), (6, 36), loop_cycles=4, most_written=24, whole_layer=True),
-        Kernel("thumb16", "int16", 2, (4, 6), (6, 10)),
-        Kernel("risc16", "int16", 18, (1, 3), (4, 10), loop_cycles=3),
-        Kernel("risc32", "int32", 18, (1, 3), (4, 10), loop_cycles=3, most_written=250),
-        Kernel("dot", "int16", 4, (1, 2), (0, 0), group=0),
-        Kernel("plain16", "int16", 6, (2, 2), (4, 8)),
-        Kernel("plain32", "int32", 4, (2, 4), (4, 12)),
-        Kernel("plain_float", "float32", 8, (2, 4), (4, 12)),
-        Kernel("soft_float", "float32", 1, (2, 200), (4, 20)),
-    ]
-}
+@dataclass(frozen=True)
+class Machine:
+    """The QEMU machine that stands in for a board."""
+
+    name: str
+    map: MemoryMap
+    clock: float  # what its cycle counter counts, in hertz
+    uart: str
+    uart_address: int
+    resizable_soc: str = ""  # the device whose memory sizes can be set
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    kernels: tuple[str, ...]
+    kernels: tuple[Kernel, ...]
     assembly: str = ""  # the preprocessor test under which its assembly is used
     spilling_passes: tuple[str, ...] = ()  # of GCC, which are turned off around the integer kernels
     has_fpu: bool = False
     has_dsp: bool = False  # saturating instructions and the sticky Q flag
     has_long_multiply: bool = True
     short_mask: int = 0  # the widest mask that one instruction applies, where sign extension takes two
+    gcc: str = ""  # the GNU compiler and its flags
+    zig: str = ""  # zig's target and flags
+    emulated_cpu: str = ""  # unicorn's name for it, after UC_CPU_
+    machine: Machine | None = None
+    cycle_model: cycle_models.CycleModel | None = None
 
-    def kernels_for(self, dtype: str) -> list[Kernel]:
-        return [KERNELS[name] for name in self.kernels if KERNELS[name].dtype == dtype]
+    @property
+    def is_arm(self) -> bool:
+        return self.emulated_cpu.startswith("ARM_")
+
+    def kernels_for(self, formats: Formats) -> list[Kernel]:
+        if found := [kernel for kernel in self.kernels if kernel.formats == formats]:
+            return found
+        raise InputError(
+            f"the target '{self.name}' has no kernel for {formats.weights} weights with {formats.values} values. "
+            "Choose another precision or target."
+        )
 
 
-_DSP = "defined(__ARM_FEATURE_DSP) && defined(__ARM_FEATURE_UNALIGNED) && defined(__thumb2__)"
-_SPILLING = ("schedule-insns", "tree-pre", "move-loop-invariants", "gcse")
-_THUMB = "defined(__ARM_ARCH_6M__)"
-
-TARGETS = {
-    target.name: target
-    for target in [
-        Target("generic", ("dot", "plain32", "plain_float"), has_fpu=True),
-        Target("cortex-m0plus", ("packed", "thumb16", "halves", "soft_float"), _THUMB, has_long_multiply=False),
-        Target("cortex-m3", ("plain16", "plain32", "soft_float")),
-        *(
-            Target(f"cortex-{core}", ("smlad", "smmla", "vfp"), _DSP, _SPILLING, has_fpu=True, has_dsp=True)
-            for core in ("m4f", "m7", "m33")
+_ARM_GCC = "arm-none-eabi-gcc -mthumb"
+_MPS2 = Machine("mps2-an385", MemoryMap(0, 4 * MB, 0x2000_0000, 4 * MB), 25e6, "cmsdk", 0x4000_4000)
+_M4F = Target(
+    "cortex-m4f",
+    (arm_dsp.SMLAD, arm_dsp.SMMLA, arm_dsp.VFP),
+    assembly="defined(__ARM_FEATURE_DSP) && defined(__ARM_FEATURE_UNALIGNED) && defined(__thumb2__)",
+    spilling_passes=("schedule-insns", "tree-pre", "move-loop-invariants", "gcse"),
+    has_fpu=True,
+    has_dsp=True,
+    gcc=f"{_ARM_GCC} -mcpu=cortex-m4 -mfloat-abi=hard -mfpu=fpv4-sp-d16",
+    zig="thumb-freestanding-eabihf -mcpu=cortex_m4+vfp4d16sp",
+    emulated_cpu="ARM_CORTEX_M4",
+    machine=replace(_MPS2, name="mps2-an386"),
+    cycle_model=cycle_models.CORTEX_M4,
+)
+_ALL = [
+    Target("generic", (portable.DOT, portable.PLAIN32, portable.PLAIN_FLOAT), has_fpu=True),
+    Target(
+        "cortex-m0plus",
+        (armv6m.PACKED, armv6m.THUMB16, armv6m.HALVES, portable.SOFT_FLOAT),
+        assembly="defined(__ARM_ARCH_6M__)",
+        has_long_multiply=False,
+        gcc=f"{_ARM_GCC} -mcpu=cortex-m0plus",
+        zig="thumb-freestanding-eabi -mcpu=cortex_m0plus",
+        emulated_cpu="ARM_CORTEX_M0",  # which faults on an unaligned access, as hardware does
+        machine=Machine(
+            "microbit", MemoryMap(0, 256 * KB, 0x2000_0000, 16 * KB), 16e6, "nrf51", 0x4000_2000, "nrf51-soc"
         ),
-        Target("rv32imac", ("risc16", "risc32", "soft_float"), "defined(__riscv)", _SPILLING[:1], short_mask=0x7FF),
-    ]
-}
-DEFAULT_TARGET = "cortex-m4f"
+        cycle_model=cycle_models.CORTEX_M0PLUS,
+    ),
+    Target(
+        "cortex-m3",
+        (portable.PLAIN16, portable.PLAIN32, portable.SOFT_FLOAT),
+        gcc=f"{_ARM_GCC} -mcpu=cortex-m3",
+        zig="thumb-freestanding-eabi -mcpu=cortex_m3",
+        emulated_cpu="ARM_CORTEX_M3",
+        machine=_MPS2,
+    ),
+    _M4F,
+    replace(
+        _M4F,
+        name="cortex-m7",
+        gcc=f"{_ARM_GCC} -mcpu=cortex-m7 -mfloat-abi=hard -mfpu=fpv5-sp-d16",
+        zig="thumb-freestanding-eabihf -mcpu=cortex_m7+fp_armv8d16sp",
+        emulated_cpu="ARM_CORTEX_M7",
+        machine=replace(_MPS2, name="mps2-an500"),
+        cycle_model=None,
+    ),
+    replace(
+        _M4F,
+        name="cortex-m33",
+        gcc=f"{_ARM_GCC} -mcpu=cortex-m33 -mfloat-abi=hard -mfpu=fpv5-sp-d16",
+        zig="thumb-freestanding-eabihf -mcpu=cortex_m33+dsp+fp_armv8d16sp",
+        emulated_cpu="ARM_CORTEX_M33",
+        machine=Machine("mps2-an505", MemoryMap(0x1000_0000, 4 * MB, 0x3800_0000, 2 * MB), 20e6, "cmsdk", 0x5020_0000),
+        cycle_model=None,
+    ),
+    Target(
+        "rv32imac",
+        (riscv.RISC16, riscv.RISC32, portable.SOFT_FLOAT),
+        assembly="defined(__riscv)",
+        spilling_passes=("schedule-insns",),
+        short_mask=0x7FF,
+        gcc="riscv64-unknown-elf-gcc -march=rv32imac -mabi=ilp32",
+        zig="riscv32-freestanding-none -mcpu=generic_rv32+m+a+c",
+        emulated_cpu="RISCV32_SIFIVE_U34",
+        machine=Machine("virt", MemoryMap(0x8000_0000, 16 * MB, 0x8100_0000, 16 * MB), 1e9, "ns16550", 0x1000_0000),
+        cycle_model=cycle_models.SINGLE_CYCLE,
+    ),
+]
+TARGETS = {target.name: target for target in _ALL}
+DEFAULT_TARGET = _M4F.name
 
 
 def target_named(name: str) -> Target:
     if name not in TARGETS:
         raise InputError(f"there is no target '{name}'. Choose one of {', '.join(TARGETS)}.")
     return TARGETS[name]
+
+
+def kernel_named(name: str) -> Kernel:
+    return {kernel.name: kernel for target in TARGETS.values() for kernel in target.kernels}[name]

@@ -9,7 +9,6 @@ from ..codegen.lowered.constants import Constants
 from ..codegen.lowered.statements import Lowered
 from ..runtime.emulator import Image
 from ..runtime.runners import EmulatedRunner
-from ..runtime.timing import TIMING_MODELS
 from .equivalence import Calls
 
 METERED_INSTRUCTIONS = 1_500_000  # for each function; metering is slow
@@ -26,7 +25,8 @@ def measure_costs(lowered: Lowered, name: str, image: Image | None, script: Sequ
     }
     if image is None:
         return costs
-    runner, model = EmulatedRunner(lowered, name, image, metered=True), TIMING_MODELS.get(lowered.target)
+    runner = EmulatedRunner(lowered, name, image, metered=True)
+    model = runner.core.model
     stack = runner.core.costs[0].stack
     for calls in {calls.function: calls for calls in script}.values():
         seen = runner.core.costs = []

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..codegen import CheckError, InputError
-from ..codegen.targets import TARGETS
+from ..codegen.targets import TARGETS, MemoryMap
 from ..firmware_templates import render
 from ..runtime import qemu
 from ..runtime.files import exclusive
@@ -34,7 +34,7 @@ class Firmware:
     flash: int
     ram: int
     stack: int
-    memory: qemu.MemoryMap
+    memory: MemoryMap
     period: float | None
     clock: float
     semihosting: bool
@@ -70,10 +70,10 @@ def build_firmware(
 ) -> Firmware:
     """Write NAME.elf, .bin and .map, and their sources, from the C as it stands. docs/firmware.md has the keywords."""
     build = Build.load(folder)
-    name, target = build.name, build.lowered.target
-    if target not in qemu.MACHINES:
-        raise InputError(f"the target '{target}' has no start-up code. Compile with --target and a named core.")
-    machine, sources = qemu.MACHINES[target], _checked_hooks(hooks)
+    name, target = build.name, TARGETS[build.lowered.target]
+    if not target.machine:
+        raise InputError(f"the target '{target.name}' has no start-up code. Compile with --target and a named core.")
+    machine, sources = target.machine, _checked_hooks(hooks)
     places = dict(flash_address=flash_address, flash_size=flash_size, ram_address=ram_address, ram_size=ram_size)  # noqa: C408
     memory = replace(machine.map, **{key: value for key, value in places.items() if value is not None})
     values = board_values(name, build.lowered, build.identity, None if serve else build.golden)
@@ -85,7 +85,7 @@ def build_firmware(
     if stack <= needed:
         raise InputError(f"a stack of {stack} bytes is too small: {name} alone uses {needed}. Raise --stack-size.")
 
-    values |= {"image": True, "target": TARGETS[target], "arm": target.startswith("cortex"), "machine": machine}
+    values |= {"image": True, "target": target, "arm": target.is_arm, "machine": machine}
     values |= {"map": memory, "stack_size": stack, "semihosting": not sources if semihosting is None else semihosting}
     values |= {"period": period, "clock": clock, "period_cycles": round(period * clock)}
     values["demonstrated"] = min(3, 1 + int(0.1 / period))
@@ -93,7 +93,7 @@ def build_firmware(
     files = {f"{name}_{part}.c": render(f"board_{part}.c.j2", **values) for part in parts}
     files |= {f"{name}_board.h": render("board.h.j2", **values), f"{name}.ld": render("board.ld.j2", **values)}
 
-    compiler = compiler or cross_compiler(target, gnu=not zig)
+    compiler = compiler or cross_compiler(target.name, gnu=not zig)
     linked = _link(
         compiler, {**build.sources, **files}, f"{name}.ld", sources, words(flags) if isinstance(flags, str) else flags
     )
@@ -111,7 +111,7 @@ def build_firmware(
         clock,
         values["semihosting"],
         " ".join([compiler.description, *flags]),
-        machine.command(elf, memory, serve),
+        qemu.command_for(target, elf, memory, serve),
     )
 
 

@@ -13,11 +13,11 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from ..codegen import CheckError, InputError
+from ..codegen.targets import TARGETS
 from ..runtime.board import BAUD, TIMEOUT, BoardRunner
 from ..runtime.emulator import Image
 from ..runtime.files import write_whole
 from ..runtime.runners import EmulatedRunner
-from ..runtime.timing import TIMING_MODELS
 from ..runtime.toolchain import Compiler, can_emulate
 from ..runtime.user_compilers import user_cross_compiler, user_host_compiler
 from .build import Build
@@ -55,7 +55,7 @@ class Budget:
                 raise InputError(f"a budget of {most} for {kind} cannot be met. Give zero or more.")
             if kind == "cycles" and entry not in build.lowered.calls:
                 raise InputError(f"there is no entry '{entry}'. Give cycles for {' or '.join(build.lowered.calls)}.")
-            if not (kind == "ram" or (target in TIMING_MODELS if kind == "cycles" else can_emulate(target))):
+            if not (kind == "ram" or (TARGETS[target].cycle_model if kind == "cycles" else can_emulate(target))):
                 raise InputError(f"{kind} cannot be measured for the target '{target}'. Leave that budget out.")
         return limits
 

@@ -15,21 +15,14 @@ from elftools.elf.sections import SymbolTableSection
 from unicorn import arm_const, riscv_const
 
 from ..codegen import CheckError
+from ..codegen.targets import TARGETS
 from ..firmware_templates import render
-from .timing import TIMING_MODELS
 from .toolchain import ONLY_WHAT_IS_USED, Compiler, cross_compiler
 
 FLASH, RAM, REGION = 0x1000_0000, 0x2000_0000, 0x400_0000
 STACK_TOP, STACK_BYTES, RETURN = RAM + REGION, 0x1_0000, FLASH + REGION - 16
 TIMEOUT_MICROSECONDS = 120_000_000
 _PAINT = b"\xa5"
-_ARM_CORES = {
-    "cortex-m0plus": arm_const.UC_CPU_ARM_CORTEX_M0,  # which faults on an unaligned access, as hardware does
-    "cortex-m3": arm_const.UC_CPU_ARM_CORTEX_M3,
-    "cortex-m4f": arm_const.UC_CPU_ARM_CORTEX_M4,
-    "cortex-m7": arm_const.UC_CPU_ARM_CORTEX_M7,
-    "cortex-m33": arm_const.UC_CPU_ARM_CORTEX_M33,
-}
 
 
 @dataclass(frozen=True)
@@ -79,10 +72,10 @@ class Core:
     def __init__(self, image: Image, metered: bool = False) -> None:
         self.image, self.metered = image, metered
         self.costs: list[Cost] = []
-        self.thumb = image.target in _ARM_CORES
+        target = TARGETS[image.target]
+        self.thumb, self.model = target.is_arm, target.cycle_model
         if self.thumb:
             self.machine = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB)
-            self.machine.ctl_set_cpu_model(_ARM_CORES[image.target])
             self._decoder = capstone.Cs(
                 capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB | capstone.CS_MODE_MCLASS | capstone.CS_MODE_V8
             )
@@ -99,12 +92,14 @@ class Core:
                 riscv_const.UC_RISCV_REG_RA,
                 riscv_const.UC_RISCV_REG_A0,
             )
+        self.machine.ctl_set_cpu_model(
+            getattr(arm_const if self.thumb else riscv_const, f"UC_CPU_{target.emulated_cpu}")
+        )
         self._pc = arm_const.UC_ARM_REG_PC if self.thumb else riscv_const.UC_RISCV_REG_PC
         self.machine.mem_map(FLASH, REGION, unicorn.UC_PROT_READ | unicorn.UC_PROT_EXEC)
         self.machine.mem_map(RAM, REGION, unicorn.UC_PROT_READ | unicorn.UC_PROT_WRITE)
         for address, data in image.sections.items():
             self.machine.mem_write(address, data)
-        self.model = TIMING_MODELS.get(image.target)
         self._block_costs: dict[tuple[int, int], tuple[int, int]] = {}
         self._visits: Counter[tuple[int, int]] = Counter()
         self._taken = self._next = self._depth = 0

@@ -13,33 +13,11 @@ from functools import cache
 from pathlib import Path
 
 from ..codegen import CheckError
+from ..codegen.targets import TARGETS
 
 ZIG = (sys.executable, "-m", "ziglang", "cc")
 ONLY_WHAT_IS_USED = ("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections")
 PRINTED = "printed.txt"  # beside what `build` gives: the tools' standard output
-_ARM = "arm-none-eabi-gcc -mthumb"
-_HARD_FLOAT = "-mfloat-abi=hard -mfpu"
-# For each target: the GNU command, and zig's flags.
-_CROSS = {
-    "cortex-m0plus": (f"{_ARM} -mcpu=cortex-m0plus", "thumb-freestanding-eabi -mcpu=cortex_m0plus"),
-    "cortex-m3": (f"{_ARM} -mcpu=cortex-m3", "thumb-freestanding-eabi -mcpu=cortex_m3"),
-    "cortex-m4f": (
-        f"{_ARM} -mcpu=cortex-m4 {_HARD_FLOAT}=fpv4-sp-d16",
-        "thumb-freestanding-eabihf -mcpu=cortex_m4+vfp4d16sp",
-    ),
-    "cortex-m7": (
-        f"{_ARM} -mcpu=cortex-m7 {_HARD_FLOAT}=fpv5-sp-d16",
-        "thumb-freestanding-eabihf -mcpu=cortex_m7+fp_armv8d16sp",
-    ),
-    "cortex-m33": (
-        f"{_ARM} -mcpu=cortex-m33 {_HARD_FLOAT}=fpv5-sp-d16",
-        "thumb-freestanding-eabihf -mcpu=cortex_m33+dsp+fp_armv8d16sp",
-    ),
-    "rv32imac": (
-        "riscv64-unknown-elf-gcc -march=rv32imac -mabi=ilp32",
-        "riscv32-freestanding-none -mcpu=generic_rv32+m+a+c",
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -87,16 +65,16 @@ def host_compiler(gnu: bool = True) -> Compiler:
 
 
 def can_emulate(target: str) -> bool:
-    return target in _CROSS
+    return bool(TARGETS[target].emulated_cpu)
 
 
 def gnu_cross_compiler(target: str) -> Compiler:
     """The generated C needs no C library, so a GNU toolchain without one will do."""
-    return Compiler((*_CROSS[target][0].split(), "-ffreestanding", "-nostdlib"), libraries=("-lgcc",))
+    return Compiler((*TARGETS[target].gcc.split(), "-ffreestanding", "-nostdlib"), libraries=("-lgcc",))
 
 
 def cross_compiler(target: str, gnu: bool = True) -> Compiler:
     if gnu and shutil.which(gnu_cross_compiler(target).command[0]):
         return gnu_cross_compiler(target)
-    zig_flags = _CROSS[target][1].split()
+    zig_flags = TARGETS[target].zig.split()
     return Compiler((*ZIG, "-target", *zig_flags, "-fno-sanitize=undefined", "-g"))  # -g keeps the symbols

@@ -210,13 +210,13 @@ class FunctionPrinter:
         )
 
     def _dense(self, dense: Dense) -> list[str]:
-        product, plan, size = dense.product, dense.product.plan, dense.target.size
+        product, size = dense.product, dense.target.size
+        plan, kernel, total = product.plan, product.kernel, C_TYPES[product.bias.dtype]
         inner = Scope(self.unit, self.function)
         printer = ElementPrinter(inner, self.unit.constants.loops[self.function, dense], dense.value)
         body = [*printer.lines, _stored(printer.destination(dense.target), printer.text, dense.target.buffer)]
-        if plan.kernel.dtype == "int32":
-            self.unit.helpers.add("multiply_high")
-        shape = {"plan": plan, "inputs": product.source.size, "outputs": size}
+        self.unit.helpers |= kernel.helpers(plan)
+        shape = {"kernel": kernel, "plan": plan, "inputs": product.source.size, "outputs": size, "total": total}
         pointers = {"x": product.source.buffer, "w": product.weights, "bias": product.bias}
         types = {name: self.unit.pointee(buffer) for name, buffer in pointers.items()}
         types |= {"bias": "const int32_t"} if plan.bias_first else {}  # NULL is not in program memory
@@ -224,29 +224,27 @@ class FunctionPrinter:
         source = self.scope.pointer(product.source)
         weights = self.scope.array(product.weights)[0]
         bias = "NULL" if plan.bias_first else self.scope.array(product.bias)[0]
-        self.unit.helpers.update(["joined"] * plan.bias_first)
         self.scope.used |= inner.used
         if dense.workspace:
             key, sums = (plan, product.source.size, size, *types.values()), self.scope.pointer(dense.workspace)
             if key not in self.unit.layer_kernels:
                 name = self.unit.name("kernel", f"{key[1]} to {size}")
-                self.unit.layer_kernels[key] = name, render("thumb_layer.c.j2", name=name, **shape)
+                self.unit.layer_kernels[key] = name, render(kernel.layer_template, name=name, **shape)
             finishing = self._loop(
                 "i", size, len(schedule([dense.value])) // 2, [f"const int32_t sum = ({sums})[i];", *body]
             )
             return [f"{self.unit.layer_kernels[key][0]}({source}, {weights}, {bias}, {sums});", *finishing]
 
-        finish, total = self.unit.name("finish", dense.label), C_TYPES[product.bias.dtype]
-        extra = ["int i"] * (size > 1) + [f"{total} sum"]
+        finish = self.unit.name("finish", dense.label)
+        extra = ["int i", f"{total} sum"] if size > 1 else [f"{total} sum"]
         arguments = self._helper(finish, self.unit.macro("INLINE"), body, inner.used, extra=extra)
-        self.unit.kernels.update((plan.kernel_name, rows) for _, rows in plan.blocks(size) if plan.kernel.group)
+        for _, rows in plan.blocks(size) if kernel.step_template else ():
+            self.unit.step_macros[kernel.name, rows] = render(kernel.step_template, **shape, rows=rows)
         text = render(
-            "dense.c.j2",
+            kernel.layer_template,
             **shape,
             assembly=self.unit.target.assembly,
             hide=self.unit.target.assembly and self.unit.macro("HIDE"),
-            kernel=plan.kernel,
-            total=total,
             source=source,
             weights=weights,
             bias=bias,

@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import InputError
 from ..graph import Array
 
-C_TYPES = {"int16": "int16_t", "int32": "int32_t", "uint16": "uint16_t", "uint32": "uint32_t", "float32": "float"}
+C_TYPES = {name: f"{name}_t" for name in ("int8", "int16", "int32", "uint16", "uint32")} | {"float32": "float"}
 
 
 def identifier(text: str) -> str:

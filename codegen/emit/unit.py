@@ -26,7 +26,7 @@ class Unit:
         self._lowered_tables = set(map(content_of, self.constants.tables))
         self.functions: list[str] = []
         self.helpers: set[str] = set()
-        self.kernels: set[tuple[str, int]] = set()
+        self.step_macros: dict[tuple[str, int], str] = {}  # by kernel and rows
         self.layer_kernels: dict[tuple[object, ...], tuple[str, str]] = {}  # by plan, shape and types: name and text
         self.tables: dict[tuple[str, bytes], Table] = {}
         self.longest_loop = 0

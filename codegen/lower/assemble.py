@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 import numpy as np
@@ -24,9 +24,18 @@ from .walk import Lowering
 from .writer import Writer
 
 
-def lower(analysis: Analysis, target: Target, wide: Set[str] | None, favour_size: bool = False) -> Lowered:
-    """`wide` names the layers that get 32 bits, the rest getting 16; None lowers to float32."""
-    context = Context(analysis, target, wide, favour_size)
+def lower(
+    analysis: Analysis,
+    target: Target,
+    wide: Set[str] | None,
+    favour_size: bool = False,
+    weight_formats: Mapping[str, str] | None = None,
+) -> Lowered:
+    """`wide` names the layers that get 32 bits, the rest getting 16; None lowers to float32.
+
+    An integer layer's weights have the type of its values, unless `weight_formats` gives that layer another.
+    """
+    context = Context(analysis, target, wide, favour_size, weight_formats or {})
     assembler = _Assembler(context)
     functions = assembler.assemble()
     grids = {state.data.name: (held.scale, held.offset) for state, (_, held) in context.states.items()}
@@ -192,7 +201,7 @@ class _Assembler:
                     top = np.full(ref.size, np.iinfo(ref.buffer.dtype).max - 1)
                     held = held._replace(dtype=ref.buffer.dtype, limits=Interval(-top, top))
                 code = lowering.convert(value, held)
-                writer.store("weights", ref, apply("flip16", code, flips) if np.any(flips) else code)
+                writer.store("weights", ref, code if flips is None else apply("flip16", code, flips.ravel()))
             self._sharing.store_copies(writer, WEIGHTS)
             self._refresh = writer.finish([])
         return Publish("publish", self._refresh)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -14,14 +14,15 @@ from ..accumulators import with_accumulators
 from ..calibrate import Calibration, repeats
 from ..curves import CURVE
 from ..graph import Array, Node, users_of
+from ..kernels import Formats, Plan, Shape
 from ..layers import Layers
 from ..limits import FINE_NOISE
-from ..lowered.statements import Buffer, Plan, Product, Ref, Rounding
+from ..lowered.statements import Buffer, Product, Ref, Rounding
 from ..programs import Program
-from ..targets import Target
+from ..targets import Target, kernel_named
 from ..whole import whole_numbers
 from .formats import HEADROOM, SMALLEST_SCALE, WIDE_BITS, Format
-from .planning import Shape, plan_layers
+from .planning import plan_layers
 from .rounding import WeightRounder
 from .tables import LINEAR, tabulate
 
@@ -64,21 +65,34 @@ class Packing(NamedTuple):
 
     ref: Ref
     value: Node
-    flips: Array | int = 0
+    flips: Array | None = None
 
 
 class Context:
-    def __init__(self, analysis: Analysis, target: Target, wide: Set[str] | None, favour_size: bool) -> None:
+    def __init__(
+        self,
+        analysis: Analysis,
+        target: Target,
+        wide: Set[str] | None,
+        favour_size: bool,
+        weight_formats: Mapping[str, str],
+    ) -> None:
         self.analysis, self.target, self.wide = analysis, target, wide
         self.states: dict[Node, tuple[Ref, Format]] = {}
         self.packings: dict[Node, list[Packing]] = {}
         self.roundings: dict[str, Rounding] = {}
+        self._weight_formats = weight_formats
         self._remainders = 0
         self._constants: dict[tuple[str, bytes], Buffer] = {}
         self._plans = self._plan(favour_size)
 
     def dtype(self, layer: str) -> str:
         return "float32" if self.wide is None else "int32" if layer in self.wide else "int16"
+
+    def formats(self, layer: Node, values: str) -> Formats:
+        """Of a dense layer that reads values of this type."""
+        weights = values if values == "float32" else self._weight_formats.get(self.analysis.layers.of(layer), values)
+        return Formats(weights, values)
 
     @property
     def adaptive_dtype(self) -> str:
@@ -99,7 +113,8 @@ class Context:
                 if node.operation in (op.DENSE, op.LEARNED_DENSE):
                     dtype = self.adaptive_dtype if entry.adapts else self.dtype(self.analysis.layers.of(node))
                     tabled = any(user.operation is CURVE for user in users[node])
-                    shapes[node, dtype] = Shape(node.size, node.operands[0].size, dtype, repeats(node), tabled)
+                    formats = self.formats(node, dtype)
+                    shapes[node, dtype] = Shape(node.size, node.operands[0].size, formats, repeats(node), tabled)
         table_bytes = sum(4 * table.segments for table in tables)
         return dict(zip(shapes, plan_layers(list(shapes.values()), self.target, table_bytes, favour_size), strict=True))
 
@@ -121,39 +136,25 @@ class Context:
 
     def product(self, node: Node, source: Ref, weights: Array, bias: Array) -> Product:
         """A dense layer whose weights lie in flash."""
-        dtype, name = source.buffer.dtype, self.analysis.layers.of(node)
-        plan = self._plans[node, dtype]
-        plan = replace(plan, bias_first=plan.kernel.streams_bias)
-        positions, length = plan.layout(*weights.shape)
-        packed = np.zeros(length, weights.dtype)
-        packed[positions] = weights ^ plan.flips(*weights.shape) if plan.kernel.paired else weights
-        if plan.bias_first:
-            # A paired kernel takes the high row's sum, bias and all, off the low row's.
-            low_rows = plan.flips(len(bias), 1)[:, 0] != 0
-            words = bias + low_rows * (np.append(bias[1:], 0) << 16) * (
-                np.arange(len(bias)) % plan.rows < plan.rows - 1
-            )
-            halves = plan.bias_positions(*weights.shape)
-            packed[halves], packed[halves + 1] = words, words >> 16
-        stored_bias = self.constant(f"{name} bias", _accumulator(dtype), bias)
-        return Product(source, self.constant(f"{name} weights", dtype, packed), stored_bias, plan)
+        plan, name = self._plans[node, source.buffer.dtype], self.analysis.layers.of(node)
+        kernel = kernel_named(plan.kernel_name)
+        plan = replace(plan, bias_first=kernel.streams_bias)
+        stored_bias = self.constant(f"{name} bias", kernel.formats.sums, bias)
+        stored = self.constant(f"{name} weights", kernel.formats.weights, kernel.pack(plan, weights, bias))
+        return Product(source, stored, stored_bias, plan)
 
     def learned_product(self, node: Node, source: Ref, weights: Node, bias: Node) -> Product:
         """A dense layer whose weights lie in RAM, refreshed from the given values whenever learning moves them."""
-        dtype, number = source.buffer.dtype, [*self.packings, node].index(node)
-        plan, shape = self._plans[node, dtype], (node.size, source.size)
-        positions, length = plan.layout(*shape)
-        stored = Buffer(f"weights{number}", dtype, length, "banked")
-        stored_bias = Buffer(f"bias{number}", _accumulator(dtype), node.size, "banked")
+        plan, number = self._plans[node, source.buffer.dtype], [*self.packings, node].index(node)
+        kernel = kernel_named(plan.kernel_name)
+        positions, length = kernel.layout(plan, node.size, source.size)
+        stored = Buffer(f"weights{number}", kernel.formats.weights, length, "banked")
+        stored_bias = Buffer(f"bias{number}", kernel.formats.sums, node.size, "banked")
         self.packings[node] = [
-            Packing(Ref(stored, positions.ravel()), weights, plan.flips(*shape).ravel()),
+            Packing(Ref(stored, positions.ravel()), weights, kernel.flips(plan, node.size, source.size)),
             Packing(stored_bias.whole, bias),
         ]
         return Product(source, stored, stored_bias, plan)
-
-
-def _accumulator(dtype: str) -> str:
-    return "float32" if dtype == "float32" else "int32"
 
 
 def split_weights(node: Node) -> tuple[Node, Node]:

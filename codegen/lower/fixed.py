@@ -227,7 +227,7 @@ class FixedLowering(Lowering):
         shares = gains.max(axis=1) * 2.0**want.bits / (gains @ x.code.range.magnitude + SMALLEST_SCALE)
         x = x.filled(want.bits, slack=2) if np.median(shares) > 8 else x
         kind = FixedLayer if node.operation is op.DENSE else LearnedLayer
-        return kind(self.context, node, self.in_a_row(node, x, want.dtype), coefficient, self.is_wide(node))
+        return kind(self.context, node, self.in_a_row(node, x, want.dtype), coefficient)
 
     def _compare(self, node: Node) -> Expr:
         """Values within half a step of each other are equal, so that a true tie is still one."""

@@ -29,10 +29,10 @@ class WeightRounder:
             spread = 1 / np.diag(self._factor)
         self.unexplained = spread * limits.radius  # the deviation of each input that later ones cannot make up for
 
-    def round(self, ideal: Array, scale: Array) -> Array:
+    def round(self, ideal: Array, scale: Array, largest: int) -> Array:
         """`ideal` multiplies codes whose step is `scale`."""
         if self._factor is None:
-            return np.asarray(np.clip(np.rint(ideal), -32767, 32767), np.int64)
+            return np.asarray(np.clip(np.rint(ideal), -largest, largest), np.int64)
         # An input that is constant, or uses few of its codes, cannot make up for another.
         useful = (self.unexplained > 0) & (self._radius > 256 * np.abs(scale)) & (scale != 0)
         per_code = np.where(useful, scale / self._radius, 1)
@@ -41,7 +41,7 @@ class WeightRounder:
         )
         columns = ideal.T.copy()
         for j, column in enumerate(columns):
-            nearest = np.clip(np.rint(column), -32767, 32767)
+            nearest = np.clip(np.rint(column), -largest, largest)
             columns[j + 1 :] -= np.outer(feedback[j, j + 1 :], column - nearest)
             columns[j] = nearest
         return np.asarray(columns.T, np.int64)

@@ -19,6 +19,7 @@ from .formats import SMALLEST_SCALE, Coded
 
 CAPACITY = 0.995 * INT32_MAX
 HIGH_WORD = 2.0**32
+LARGEST_WEIGHTS = {"int8": 125.0, "int16": 32700.0, "int32": CAPACITY}  # with room for rounding
 
 
 class Summand(ABC):
@@ -64,23 +65,27 @@ class Scaled(Summand):
 
 
 class Layer(Summand):
-    """coefficient * a dense layer. A wide one adds the high word of each product."""
+    """coefficient * a dense layer. Its formats say how coarse the weights are, and what each product loses."""
 
-    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array, wide: bool) -> None:
-        self.context, self.node, self.x, self.coefficient, self.wide = context, node, x, coefficient, wide
+    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array) -> None:
+        assert x.ref
+        self.context, self.node, self.x, self.coefficient = context, node, x, coefficient
+        self.source, self.formats = x.ref, context.formats(node, x.ref.buffer.dtype)
         self.gain = coefficient[:, None] * x.scale
-        self.word = HIGH_WORD if wide else 1.0
-        self.largest_weight = CAPACITY if wide else 32700.0
-        self.slack = 2.0 * x.code.size if wide else float(x.code.range.magnitude.sum())
-        # Each high word is rounded down by a half, on average.
-        self.rounding = x.code.size / 2 if wide else 0.0
+        self.word = 2.0**self.formats.shift
+        self.largest_weight = LARGEST_WEIGHTS[self.formats.weights]
+        self.coarse = self.formats.weights != "int32"  # so that rounding the weights matters
+        truncated = x.code.size if self.formats.shift else 0  # products, each rounded down by a half on average
+        self.rounding = truncated / 2
+        self.slack = truncated + (float(x.code.range.magnitude.sum()) / self.word if self.coarse else x.code.size)
         unexplained = context.analysis.rounder(node).unexplained / np.maximum(np.abs(x.scale), SMALLEST_SCALE)
-        self.noise = float(np.sqrt(x.code.size) if wide else np.linalg.norm(np.minimum(unexplained, 2**15)))
+        unexplained = np.minimum(unexplained, -float(np.iinfo(self.formats.values).min)) / self.word
+        self.noise = float(np.hypot(np.sqrt(truncated), np.linalg.norm(unexplained) if self.coarse else 0))
 
     def _leaf(self, product: object, weights: Interval, bias: Interval) -> Expr:
         """The proof: whatever the inputs and the order of summing, no partial sum leaves int32."""
         products = _with_zero(weights.times(self.x.code.range))
-        low, high = ((side >> 32 if self.wide else side).sum(axis=1) for side in products)
+        low, high = ((side >> self.formats.shift).sum(axis=1) for side in products)
         return leaf(
             "accumulator",
             self.node.size,
@@ -90,8 +95,8 @@ class Layer(Summand):
 
 
 class FixedLayer(Layer):
-    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array, wide: bool) -> None:
-        super().__init__(context, node, x, coefficient, wide)
+    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array) -> None:
+        super().__init__(context, node, x, coefficient)
         self.weights = node.data.weights * self.gain
         self.constant = coefficient * (node.data.weights @ x.offset + node.data.bias)
         self.reach = _row_reach(Interval(self.weights, self.weights), x.code.range)
@@ -99,18 +104,17 @@ class FixedLayer(Layer):
 
     def code(self, step: Array, start: Array) -> Expr:
         ideal, asked = self.weights * self.word / step[:, None], start
-        if self.wide:
-            weights = np.rint(ideal).astype(np.int64)
-            start = start + np.count_nonzero(weights * self.x.code.range.magnitude, axis=1) / 2
-        else:
+        if self.coarse:
             rounder = self.context.analysis.rounder(self.node)
-            weights = rounder.round(ideal, self.x.scale)
+            weights = rounder.round(ideal, self.x.scale, np.iinfo(self.formats.weights).max)
             mean = (rounder.mean - self.x.offset) / np.where(self.x.scale == 0, np.inf, self.x.scale)
-            start = start + (ideal - weights) @ np.clip(mean, *self.x.code.range)
-        bias = np.rint(start).astype(np.int64)
-        assert self.x.ref
-        product = self.context.product(self.node, self.x.ref, weights, bias)
-        self._record(weights - ideal, np.zeros(len(bias)) if self.wide else bias - asked, step)
+            start = start + (ideal - weights) @ np.clip(mean, *self.x.code.range) / self.word
+        else:
+            weights = np.rint(ideal).astype(np.int64)
+        truncation = np.count_nonzero(weights * self.x.code.range.magnitude, axis=1) / 2 if self.formats.shift else 0
+        bias = np.rint(start + truncation).astype(np.int64)
+        product = self.context.product(self.node, self.source, weights, bias)
+        self._record(weights - ideal, bias - truncation - asked if self.coarse else np.zeros(len(bias)), step)
         x = self.x.code.range
         rounding = (
             np.abs((weights - ideal) @ x.middle / self.word + bias - asked)
@@ -129,7 +133,7 @@ class FixedLayer(Layer):
             weights + moved,
             bias + bias_errors * unit - moved @ self.x.offset,
             np.abs(scale),
-            np.abs(unit) * np.sqrt((len(scale) if self.wide else 1) / 12),
+            np.abs(unit) * np.sqrt((len(scale) if self.formats.shift else 1) / 12),
         )
 
 
@@ -138,8 +142,8 @@ class LearnedLayer(Layer):
 
     PACKING_ERROR = 2.0**-12  # far more than the arithmetic that refreshes the working copy can add
 
-    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array, wide: bool) -> None:
-        super().__init__(context, node, x, coefficient, wide)
+    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array) -> None:
+        super().__init__(context, node, x, coefficient)
         largest = node.operands[1].data.range.magnitude.reshape(node.size, -1) * (1 + self.PACKING_ERROR)
         self.largest = largest[:, :-1] * np.abs(self.gain)
         self.largest_bias = np.abs(coefficient) * (largest @ np.append(np.abs(x.offset), 1))
@@ -158,9 +162,8 @@ class LearnedLayer(Layer):
         if self.x.offset.any():
             bias = op.add(op.row_sum(op.affine(weights, np.tile(self.x.offset, rows)), columns), bias)
         start = start + self.rounding
-        assert self.x.ref
         product = self.context.learned_product(
-            self.node, self.x.ref, packed, op.affine(bias, self.coefficient / step, start)
+            self.node, self.source, packed, op.affine(bias, self.coefficient / step, start)
         )
         most = np.ceil(self.largest * self.word / step[:, None] + 1).astype(np.int64)
         most_bias = np.ceil(self.largest_bias / step + np.abs(start) * (1 + self.PACKING_ERROR) + 1).astype(np.int64)

@@ -51,11 +51,8 @@ class Writer:
             value = swapped[value]
         if fused:
             label, product = fused.data
-            kernel = product.plan.kernel
-            words = target.size + product.source.size * kernel.paired
-            self.body.append(
-                Dense(label, target, value, product, self.scratch("int32", words) if kernel.whole_layer else None)
-            )
+            words = product.kernel.workspace(target.size, product.source.size)
+            self.body.append(Dense(label, target, value, product, self.scratch("int32", words) if words else None))
         else:
             self.body.append(Assign(label, target, value, reduce))
 

@@ -30,8 +30,6 @@ from .statements import (
     buffers_of,
 )
 
-MOST_PRODUCTS_AT_ONCE = 50_000  # beyond this they leave the cache, and a column at a time is faster
-
 
 def invalid_code(dtype: str) -> float:
     """The value that means "no valid sample"."""
@@ -189,29 +187,15 @@ class Exact:
         """Shaped [lanes or 1, inputs, outputs]."""
         if product in self._unpacked:
             return self._unpacked[product]
-        shape = product.bias.size, product.source.size
-        weights = self._read(product.weights.whole)[:, product.plan.layout(*shape)[0].T]
-        if product.weights.dtype == "int16":  # float64 holds these sums exactly, and multiplies fastest
-            weights = (weights ^ product.plan.flips(*shape).T).astype(np.float64)
+        kernel, packed = product.kernel, self._read(product.weights.whole)
+        weights = kernel.formats.prepared(kernel.unpack(product.plan, packed, product.bias.size, product.source.size))
         if product.weights.kind == "constant":
             self._unpacked[product] = weights
         return weights
 
     def _multiply(self, product: Product) -> Array:
-        x, weights, total = self._read(product.source), self._weights(product), self._read(product.bias.whole)
-        if product.weights.dtype == "int16":
-            sums = x.astype(np.float64) @ weights[0] if len(weights) == 1 else (x[:, None] @ weights)[:, 0]
-            return np.asarray(total + sums.astype(np.int64))
-        if product.weights.dtype == "int32" and len(x) * weights[0].size <= MOST_PRODUCTS_AT_ONCE:
-            return np.asarray(total + (x[:, :, None] * weights >> 32).sum(axis=1))
-        total = np.array(np.broadcast_to(total, (max(len(x), len(total)), total.shape[1])))
-        term = np.empty_like(total)
-        for k in range(x.shape[1]):
-            np.multiply(x[:, k, None], weights[:, k], out=term)
-            if product.weights.dtype == "int32":
-                term >>= 32
-            total += term
-        return total
+        x, bias = self._read(product.source), self._read(product.bias.whole)
+        return product.kernel.formats.multiply(x, self._weights(product), bias)
 
     def _kalman(self, call: KalmanUpdate | KalmanPredict) -> None:
         def lanes(values: Array) -> Array:

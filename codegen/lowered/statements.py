@@ -12,7 +12,8 @@ import numpy as np
 from ..graph import Array, Interval, schedule
 from ..kalman import Measurement, Transition
 from ..kalman.fixed import Scaling
-from ..targets import KERNELS, Kernel
+from ..kernels import Kernel, Plan
+from ..targets import kernel_named
 
 WEIGHTS, MEMORY = "weights", "memory"  # the channels from `learn` to the other entries, and back
 BANKS = 3  # a channel has as many words, which name the latest bank, the one being read and the one being filled
@@ -95,53 +96,6 @@ class Expr:
         return self.bounds
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How a dense layer runs: rows in blocks of `rows`, with `unroll` steps in each turn of the inner loop."""
-
-    kernel_name: str
-    rows: int
-    unroll: int
-    bias_first: bool = False  # each block's biases lie before its weights, as pairs of int16, and need no pointer
-
-    @property
-    def kernel(self) -> Kernel:
-        return KERNELS[self.kernel_name]
-
-    def blocks(self, outputs: int) -> list[tuple[int, int]]:
-        """(how many blocks, rows in each)"""
-        shapes = [(outputs // self.rows, self.rows), (1, outputs % self.rows)]
-        return [(count, rows) for count, rows in shapes if count and rows]
-
-    def stored_rows(self, rows: int) -> int:
-        return rows + rows % 2 * self.kernel.paired
-
-    def layout(self, outputs: int, inputs: int) -> tuple[Array, int]:
-        """Where each weight lies, in the order that the kernel reads them; and the length with its padding."""
-        group = self.kernel.group or inputs
-        steps = -(-inputs // group)
-        pieces, length = [], 0
-        for count, rows in self.blocks(outputs):
-            stored, lead = self.stored_rows(rows), 2 * self.stored_rows(rows) * self.bias_first
-            size = count * (lead + steps * stored * group)
-            order = np.arange(length, length + size).reshape(count, -1)[:, lead:]
-            order = order.reshape(count, steps, stored, group).swapaxes(1, 2)
-            pieces.append(order[:, :rows].reshape(count * rows, -1)[:, :inputs])
-            length += size
-        return np.vstack(pieces), length + 2 * self.rows * self.bias_first  # the pointer ends one block's biases on
-
-    def bias_positions(self, outputs: int, inputs: int) -> Array:
-        """Where the low half of each bias lies, if the biases come first."""
-        firsts, rows = self.layout(outputs, inputs)[0][:, 0], np.arange(outputs)
-        stored = np.array([self.stored_rows(size) for count, size in self.blocks(outputs) for _ in range(count * size)])
-        return np.asarray(firsts[rows - rows % self.rows] + 2 * (rows % self.rows - stored))
-
-    def flips(self, outputs: int, inputs: int) -> Array:
-        """What each stored weight is XORed with."""
-        low_half = np.arange(outputs) % self.rows % 2 == 0
-        return np.repeat(-32768 * self.kernel.paired * low_half, inputs).reshape(outputs, inputs)
-
-
 @dataclass(frozen=True, eq=False)
 class Assign:
     """target = value; with `reduce`, each element of the target combines a run of the values, in order."""
@@ -154,12 +108,16 @@ class Assign:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """bias + weights source, summed in order. For int32 each term is the high word of its product."""
+    """bias + weights source, in the arithmetic of its kernel's formats."""
 
     source: Ref
     weights: Buffer
     bias: Buffer
     plan: Plan
+
+    @property
+    def kernel(self) -> Kernel:
+        return kernel_named(self.plan.kernel_name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -374,8 +332,9 @@ class Lowered:
         members += [(name, "int32", (), size) for name, size in words]
         members += [(f"{f.name}_{t}", t, (), n) for f in self.all_functions() for t, n in f.arenas().items()]
         members = members or [("unused", "int32", (), 1)]
-        members.sort(key=lambda member: member[1] == "int16")
-        return np.dtype([(name, t, (*banks, n + n % 2 * (t == "int16"))) for name, t, banks, n in members])
+        per_word = {t: 4 // np.dtype(t).itemsize for _, t, _, _ in members}
+        members.sort(key=lambda member: per_word[member[1]])
+        return np.dtype([(name, t, (*banks, n + -n % per_word[t])) for name, t, banks, n in members])
 
 
 def inner_bodies(statement: Statement) -> Sequence[Sequence[Statement]]:

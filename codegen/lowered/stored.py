@@ -12,6 +12,7 @@ import numpy as np
 from ..graph import Array
 from ..kalman import Measurement, Transition
 from ..kalman.fixed import Scaling
+from ..kernels import Plan
 from . import statements
 from .statements import Lowered
 
@@ -33,7 +34,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Lowered": (Lowered, "target calls functions sample_time compact"),
     "Meaning": (statements.Meaning, "scale offset low high"),
     "Measurement": (Measurement, "blocks leading_zeros drift gate patience longest_step"),
-    "Plan": (statements.Plan, "kernel_name rows unroll bias_first"),
+    "Plan": (Plan, "kernel_name rows unroll bias_first"),
     "Port": (statements.Port, "dtype names units scale offset low high"),
     "Product": (statements.Product, "source weights bias plan"),
     "Publish": (statements.Publish, "label function channel"),

@@ -13,7 +13,7 @@ _MULTIPLE = ("ldm", "stm", "push", "pop", "vldm", "vstm", "vpush", "vpop")
 
 
 @dataclass(frozen=True)
-class TimingModel:
+class CycleModel:
     name: str
     instruction: Callable[[str, str, bool], int]  # of the mnemonic, its operands, and whether a load came just before
     refill: int  # after a taken branch
@@ -53,8 +53,6 @@ def _m4(mnemonic: str, operands: str, after_load: bool) -> int:
     return next((cycles for names, cycles in slow.items() if mnemonic.startswith(names)), 1)
 
 
-TIMING_MODELS = {
-    "cortex-m0plus": TimingModel("Cortex-M0+ instruction timings, no wait states", _m0plus, 1),
-    "cortex-m4f": TimingModel("Cortex-M4 instruction timings, no wait states", _m4, 2),
-    "rv32imac": TimingModel("one cycle for each instruction", lambda *_: 1, 0),
-}
+CORTEX_M0PLUS = CycleModel("Cortex-M0+ instruction timings, no wait states", _m0plus, refill=1)
+CORTEX_M4 = CycleModel("Cortex-M4 instruction timings, no wait states", _m4, refill=2)
+SINGLE_CYCLE = CycleModel("one cycle for each instruction", lambda *_: 1, refill=0)

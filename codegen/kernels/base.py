@@ -1,0 +1,164 @@
+"""What the kernel families share. A layer runs in blocks of rows; a step multiplies `group` inputs into a block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..graph import Array
+from .formats import Formats
+
+BIAS_HALVES = 2  # a bias that lies among 16-bit weights takes two places
+
+
+class Cost(NamedTuple):
+    """An estimate, which only guides the choice of kernel, blocking and unrolling."""
+
+    cycles: float
+    bytes: float
+
+
+class Shape(NamedTuple):
+    outputs: int
+    inputs: int
+    formats: Formats
+    repeats: int
+    tabled: bool  # a curve follows it
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a dense layer runs: rows in blocks of `rows`, with `unroll` steps in each iteration of the inner loop."""
+
+    kernel_name: str
+    rows: int
+    unroll: int
+    bias_first: bool = False  # each block's biases lie before its weights, and need no pointer
+
+    def blocks(self, outputs: int) -> list[tuple[int, int]]:
+        """(how many blocks, rows in each)"""
+        shapes = [(outputs // self.rows, self.rows), (1, outputs % self.rows)]
+        return [(count, rows) for count, rows in shapes if count and rows]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Portable C, and the base of every other family. Stored folders rely on a kernel's name and layout."""
+
+    name: str
+    formats: Formats
+    max_rows: int
+    step: Cost  # of one step, without its rows
+    row: Cost  # that each row adds to a step
+    max_written: int = 400  # rows times steps in one iteration: offsets and branches have a limited range
+
+    layer_template = "dense.c.j2"
+    step_template = "dense_portable.c.j2"  # defines the macro for a step, if the layer's template uses one
+    group = 1
+    max_unroll = 32
+    advances = False  # its step moves the pointer to the weights
+    streams_bias = False  # it can read constant biases from among the weights
+    is_function = False  # which leaves the sums in a workspace, and is shared by layers of one shape
+    loop_cycles = 5
+    block = Cost(cycles=10, bytes=28)
+    call_bytes = 50
+
+    @property
+    def term(self) -> str:
+        """One product in portable C."""
+        return {0: "{x} * {w}", 32: "{p}_multiply_high({x}, {w})"}[self.formats.shift]
+
+    def helpers(self, plan: Plan) -> set[str]:
+        """The functions of helpers.c.j2 that its C calls."""
+        return {name for name, used in [("multiply_high", self.formats.shift), ("joined", plan.bias_first)] if used}
+
+    def workspace(self, outputs: int, inputs: int) -> int:
+        """In 32-bit words."""
+        return outputs if self.is_function else 0
+
+    def stored_rows(self, rows: int) -> int:
+        return rows
+
+    def stored_group(self, inputs: int) -> int:
+        """How many of a row's weights lie together."""
+        return self.group
+
+    def bias_length(self, plan: Plan, rows: int) -> int:
+        """The places that come before a block's weights."""
+        return BIAS_HALVES * self.stored_rows(rows) if plan.bias_first else 0
+
+    def layout(self, plan: Plan, outputs: int, inputs: int) -> tuple[Array, int]:
+        """Where each weight lies, in the order that the kernel reads them; and the length with its padding."""
+        group = self.stored_group(inputs)
+        steps = -(-inputs // group)
+        pieces, length = [], 0
+        for count, rows in plan.blocks(outputs):
+            stored, lead = self.stored_rows(rows), self.bias_length(plan, rows)
+            size = count * (lead + steps * stored * group)
+            order = np.arange(length, length + size).reshape(count, -1)[:, lead:]
+            order = order.reshape(count, steps, stored, group).swapaxes(1, 2)
+            pieces.append(order[:, :rows].reshape(count * rows, -1)[:, :inputs])
+            length += size
+        overrun = BIAS_HALVES * plan.rows if plan.bias_first else 0  # the pointer ends one block's biases on
+        return np.vstack(pieces), length + overrun
+
+    def flips(self, plan: Plan, outputs: int, inputs: int) -> Array | None:
+        """What each stored weight is XORed with."""
+        return None
+
+    def stored_bias(self, plan: Plan, bias: Array) -> Array:
+        """As it lies among the weights."""
+        return bias
+
+    def pack(self, plan: Plan, weights: Array, bias: Array) -> Array:
+        positions, length = self.layout(plan, *weights.shape)
+        packed, flips = np.zeros(length, weights.dtype), self.flips(plan, *weights.shape)
+        packed[positions] = weights if flips is None else weights ^ flips
+        if plan.bias_first:
+            block_rows = [rows for count, rows in plan.blocks(len(bias)) for _ in range(count * rows)]
+            leads = np.array([self.bias_length(plan, rows) for rows in block_rows])
+            in_block = np.arange(len(bias)) % plan.rows
+            low_halves = positions[np.arange(len(bias)) - in_block, 0] - leads + BIAS_HALVES * in_block
+            words = self.stored_bias(plan, bias)
+            packed[low_halves], packed[low_halves + 1] = words, words >> 16
+        return packed
+
+    def unpack(self, plan: Plan, packed: Array, outputs: int, inputs: int) -> Array:
+        """From [lanes, length] to [lanes, inputs, outputs]."""
+        weights, flips = packed[:, self.layout(plan, outputs, inputs)[0].T], self.flips(plan, outputs, inputs)
+        return weights if flips is None else weights ^ flips.T
+
+    def plans(self, shape: Shape) -> Iterator[Plan]:
+        steps = max(1, shape.inputs // self.group)
+        for rows in range(1, min(self.max_rows, shape.outputs) + 1):
+            for unroll in range(1, min(steps, self.max_unroll, self.max_written // (rows + rows % 2)) + 1):
+                yield Plan(self.name, rows, unroll)
+
+    def step_cost(self, rows: int) -> Cost:
+        stored = self.stored_rows(rows)
+        return Cost(self.step.cycles + stored * self.row.cycles, self.step.bytes + stored * self.row.bytes)
+
+    def setup_cost(self, plan: Plan, shape: Shape) -> Cost:
+        """Paid once for the layer."""
+        return Cost(0, 0)
+
+    def finish_cost(self, shape: Shape) -> Cost:
+        """Of what follows each row's sum, where the plan changes it: that is written out for each row of a block."""
+        table_lookup_bytes = 44 if shape.formats.values == "int16" else 110
+        return Cost(cycles=0, bytes=table_lookup_bytes if shape.tabled else 24)
+
+    def cost(self, plan: Plan, shape: Shape) -> Cost:
+        steps, iterations = -(-shape.inputs // self.group), shape.inputs // self.group // plan.unroll
+        looped = iterations if iterations > 1 else 0
+        written = steps - max(looped - 1, 0) * plan.unroll
+        finish, (cycles, size) = self.finish_cost(shape), self.setup_cost(plan, shape)
+        for count, rows in plan.blocks(shape.outputs):
+            step = self.step_cost(rows)
+            cycles += count * (
+                steps * step.cycles + looped * self.loop_cycles + rows * finish.cycles + self.block.cycles
+            )
+            size += written * step.bytes + rows * finish.bytes + self.block.bytes
+        return Cost(cycles * shape.repeats, size)
