@@ -120,6 +120,7 @@ class Subject:
         self.on_core = list(answers(self.build.emulated(), self.few_bursts))
         self.compilers = host_compiler(), cross_compiler(target)
         assert self.failed_check(self.build) is None
+        assert same_machine_code(self.build.sources, self.build.sources, self.compilers)  # which children then reuse
 
     def failed_check(self, build):
         """The checks of `verify`, with its default seed, up to the first that fails."""
@@ -185,7 +186,7 @@ def trials(subject, count, rng):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--edits", type=int, default=60, help="that build, for each subject")
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=SUBJECTS)
     options, total = parser.parse_args(), Counter()

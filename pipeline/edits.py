@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
+from functools import lru_cache
 
 from ..codegen import CheckError
 from ..codegen.emit import emit
@@ -94,14 +95,15 @@ def _first_change(expected: Sequence[Statement], found: Sequence[Statement]) -> 
 
 def same_machine_code(files: Mapping[str, str], others: Mapping[str, str], compilers: Sequence[Compiler]) -> bool:
     try:
-        return all(_assembly(files, compiler) == _assembly(others, compiler) for compiler in compilers)
+        return all(_assembly(tuple(files.items()), c) == _assembly(tuple(others.items()), c) for c in compilers)
     except CheckError:  # which the check that runs the C reports
         return False
 
 
-def _assembly(files: Mapping[str, str], compiler: Compiler) -> str:
+@lru_cache(maxsize=8)
+def _assembly(files: tuple[tuple[str, str], ...], compiler: Compiler) -> str:
     """Without line numbers, and with labels numbered in order, since names make no difference to the code."""
-    with compiler.build(files, ["-S", "-w", "-g0", "-fno-lto", "-fno-verbose-asm"]) as path:
+    with compiler.build(dict(files), ["-S", "-w", "-g0", "-fno-lto", "-fno-verbose-asm"]) as path:
         text = re.sub(r'.*\.c".*', "", path.read_text("utf-8", "replace"))
     labels = {label: f"L{k}" for k, label in enumerate(re.findall(r"^([\w.]+):", text, re.MULTILINE))}
     return re.sub(r"[\w.]+", lambda word: labels.get(word[0], word[0]), text)
