@@ -13,9 +13,10 @@ from .. import codegen as tt
 from ..codegen import InputError, Program, Value
 from ..codegen.graph import Array
 from .dynamic_trim import IteratedTrim, NetworkTrim, TrimProblems
-from .fast_model import FastModel, ModelNetwork, ScaledModel
+from .fast_model import FastModel, FilteredStates, ModelNetwork, ScaledModel
 from .learner import on_master_weights
 from .observer import REPLAYED, Observer
+from .plant_model import OperatingPoint, PlantModel
 
 Limits = Mapping[str, tuple[float | None, float | None]]
 
@@ -42,10 +43,11 @@ class Edges(NamedTuple):
 
 
 def envelope_protection(
-    model: FastModel,
+    model: FastModel | PlantModel,
     limits: Limits,
     *,
-    sample_time: float,
+    sample_time: float | None = None,
+    at: OperatingPoint | None = None,
     units: Mapping[str, int] | None = None,
     trim: Literal["network", "iterate"] = "network",
     history: int = 16,
@@ -59,7 +61,15 @@ def envelope_protection(
     In each period call `step` and then `adapt`, both on the states, the outputs, the control, the slow signals and
     the command. `step` gives the protected command, the lowest and highest that it would pass, and for each limited
     signal its limit margin and its control margin. docs/envelope.md describes the keywords.
+    A PlantModel is linearised `at` a point, by default its trim(). Its outputs then stand for the states and outputs,
+    and its disturbances are the slow signals.
     """
+    filtered = None
+    if isinstance(model, PlantModel):
+        filtered = FilteredStates(PlantModel(model, sample_time=sample_time), at)
+        model, sample_time = filtered.model, filtered.sample_time
+    if sample_time is None:
+        raise InputError("a FastModel is in continuous time. Give a `sample_time`.")
     scaled = ScaledModel(model)
     edges = _edges(scaled, limits)
     horizon = HORIZON / scaled.pace if horizon is None else horizon
@@ -100,7 +110,7 @@ def envelope_protection(
     with tt.named("update"):
         adapt = tt.entry(inputs, updates=observer.lesson(rate) | solver.lesson(observer.last_miss))
     program = tt.program(inputs, outputs, observer.updates | solver.updates, physical, adapt=on_master_weights(adapt))
-    return replace(program, sample_time=sample_time, tolerance=TOLERANCE)
+    return replace(filtered.attached(program) if filtered else program, sample_time=sample_time, tolerance=TOLERANCE)
 
 
 def _guarded(network: ModelNetwork, miss: Value, edges: Edges, toward: Array, steady: Value, horizon: float) -> Value:

@@ -10,15 +10,16 @@ from numpy.typing import ArrayLike
 
 from ..codegen import InputError, Program, named
 from ..codegen import operations as op
-from ..codegen.calibrate import calibrate
 from ..codegen.calling import substituted
 from ..codegen.graph import Array, Interval, Node, schedule
 from ..codegen.kalman import Measurement, Transition, fixed, floating, kalman_predict, kalman_update
 from ..codegen.programs import Entry, Signal, variable
 from .arguments import figures, looked_up
 from .jacobian_bounds import bounded_rows
+from .plant_model import PlantModel
 
 MOST_UNKNOWNS = 64
+LOAD_DRIFT, STATE_DRIFT = 2e-3, 1e-4  # by default, of the radius of a range in each step
 FINEST_NOISE = 1e-7  # of a sensor's range; 32 bits resolve no more
 
 
@@ -39,28 +40,49 @@ class Unknown:
 
 
 def with_estimator(
-    model: Program,
-    unknowns: Mapping[str, Unknown],
-    sensors: Mapping[str, ArrayLike],
+    model: Program | PlantModel,
+    unknowns: Mapping[str, Unknown] | None = None,
+    sensors: Mapping[str, ArrayLike] | None = None,
     *,
     gate: float = 5.0,
     patience: int = 2,
 ) -> Program:
     """Adds `predict` and `update`; `step` stays the model itself.
 
-    `sensors` names the outputs or unknowns that are measured, with the standard deviation of each one's noise.
+    `unknowns` are by default a load on each command. The plant's states that they leave out follow them, and then
+    `observe` is added too, which gives the plant's outputs at the estimate.
+    `sensors` names the outputs or unknowns that are measured, with the standard deviation of each one's noise; by
+    default, the plant's outputs with its noise.
     A measurement more than `gate` deviations from its prediction is refused (0 takes them all). When one sensor
     is refused more than `patience` times in a row, the plant has changed, and the covariance opens to its bound.
     """
-    if not (unknowns and sensors):
-        raise InputError("an estimator needs at least one unknown and one sensor.")
+    plant = PlantModel(model)
+    if unknowns is None:
+        plant = plant.with_loads()
+        loads = [node.data for node in plant.disturbance_inputs[-len(plant.command_inputs) :]]
+        unknowns = {load.name: Unknown(drift=LOAD_DRIFT * load.range.radius) for load in loads}
+    if sensors is None:
+        noises = np.split(plant.noise, np.cumsum([signal.size for signal in plant.observed])[:-1])
+        sensors = {signal.name: noise for signal, noise in zip(plant.observed, noises, strict=True)}
+    if not sensors:
+        raise InputError("an estimator needs at least one sensor.")
     if not (0 <= gate <= 100 and 1 <= patience <= 10_000):
         raise InputError("the gate must be from 0 to 100 deviations, and the patience from 1 to 10,000 samples.")
-    calibration = calibrate(model)
+    plant = plant.addressing([*unknowns, *sensors, *(unknown.next for unknown in unknowns.values() if unknown.next)])
+    model, calibration = plant.program, plant.calibration
     variables = {node.data.name: node for node in (*model.step.inputs, *model.states)}
     outputs = {signal.name: node for signal, node in model.step.outputs.items()}
-    if left_out := [state.data.name for state in model.states if state.data.name not in unknowns]:
-        raise InputError(f"the model's state '{left_out[0]}' must be estimated too. List it among the unknowns.")
+    if learned := [s.data.name for s in model.states if s.data.role != "state" and s.data.name not in unknowns]:
+        raise InputError(f"the model learns '{learned[0]}', which a filter cannot follow. Give it the plain model.")
+    named_nodes = [node for name, node in (variables | outputs).items() if name in unknowns or name in sensors]
+    unlisted = {
+        node.data.name: Unknown(drift=STATE_DRIFT * calibration.range_of(node).radius)
+        for node in plant.memory_behind([*named_nodes, *outputs.values()])
+        if node.data.name not in unknowns
+    }
+    unknowns = {**unknowns, **unlisted}
+    if not unknowns:
+        raise InputError("an estimator needs at least one unknown, and the model has no state. Name an input.")
     originals = [looked_up(name, variables, "input or state") for name in unknowns]
     estimates = [
         _estimate(node.data, calibration.range_of(node), unknown)
@@ -70,12 +92,13 @@ def with_estimator(
     if len(radius) > MOST_UNKNOWNS:
         raise InputError(f"{len(radius)} unknowns are past the limit of {MOST_UNKNOWNS}. Use --learn for weights.")
     estimated = dict(zip(originals, estimates, strict=True))
+    updates = {**model.step.updates, **plant.next_state}
     drifts, deviations, following = [], [], []
     for (name, unknown), (node, estimate) in zip(unknowns.items(), estimated.items(), strict=True):
         drifts.append(figures(unknown.drift, estimate.size, f"the drift of '{name}'", "zero or positive"))
         deviation = estimate.data.range.radius / 2 if unknown.deviation is None else unknown.deviation
         deviations.append(figures(deviation, estimate.size, f"the deviation of '{name}'", "positive"))
-        later = looked_up(unknown.next, outputs, "output") if unknown.next else model.step.updates.get(node, node)
+        later = looked_up(unknown.next, outputs, "output") if unknown.next else updates.get(node, node)
         if later.size != node.size:
             raise InputError(f"'{name}' has {node.size} elements, but '{unknown.next}' has {later.size}.")
         following += substituted([later], estimated)
@@ -110,9 +133,14 @@ def with_estimator(
         entries = op.concat([op.take(row, np.flatnonzero(kept)) for row, kept in zip(rows, nonzero, strict=True)])
         transition = Transition(tuple(drift.tolist()), tuple(nonzero.ravel().astype(int).tolist()))
         moved = {estimate: later for estimate, later in zip(estimates, following, strict=True) if later is not estimate}
-        controls = _used(model, following) or (variable(Signal.checked("(unused)", 1, "input", -1, 1)),)
-        predict = Entry(controls, {}, {factors: kalman_predict(transition, factors, entries)} | moved)
-    return replace(model, entries={**model.entries, "predict": predict, "update": update})
+        unused = (variable(Signal.checked("(unused)", 1, "input", -1, 1)),)  # an entry needs an input
+        predicted = {factors: kalman_predict(transition, factors, entries)} | moved
+        added = {"predict": Entry(_used(model, following) or unused, {}, predicted), "update": update}
+    if unlisted:
+        filtered = substituted(list(plant.observed.values()), estimated)
+        signals = (replace(s, name=f"filtered {s.name}", role="output", trained=None) for s in plant.observed)
+        added["observe"] = Entry(_used(model, filtered) or unused, dict(zip(signals, filtered, strict=True)))
+    return replace(model, entries={**model.entries, **added})
 
 
 def estimate_covariance(program: Program, state: Mapping[str, Array]) -> Array:

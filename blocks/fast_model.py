@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..codegen import InputError, Value, clip, concatenate, maximum
+from ..codegen import InputError, Program, Value, clip, concatenate, input, maximum
 from ..codegen import operations as op
 from ..codegen.graph import Array, Interval
-from ..codegen.programs import Signal, variable
+from ..codegen.programs import Entry, Signal, variable
+from .plant_model import OperatingPoint, PlantModel
+from .realisation import Realisation
+from .signals import as_input, part, trained_range
 
 WEIGHT_BOUND = 4.0  # how far a weight may move; a row of the linear model adds up to one in size
 LARGEST_PUSH = 1.0  # it blunts a wild sample, and keeps the updates' rounding fine in integers
 LEAST_LEAK = 1e-5  # in each update; without it, rounding makes weights creep where nothing excites them
 MOST_UNITS = 32
+INTEGRATING = 30.0  # ranges: a plant whose control would take it further is, for this block, an integrator
 # Of the bias and the bumps, as features. It is below one so that slopes, which extrapolate, learn first.
 HEIGHT = 0.25
 CONTROL_UNIT = 0.4  # of what takes the first signal across its own unit; a smaller one learns its effect sooner
@@ -40,6 +44,43 @@ class FastModel:
     d: ArrayLike | None = None
     slow: Sequence[Value] = ()
     rest: Mapping[str, float] = field(default_factory=dict)
+
+
+class FilteredStates:
+    """A plant as a FastModel. Its hidden states are inputs there, until `attached` feeds them from their filter."""
+
+    def __init__(self, plant: PlantModel, point: OperatingPoint | None) -> None:
+        point, self.sample_time = point or plant.trim(), plant.sample_time
+        linear = Realisation(plant, point, np.arange(plant.outputs.size))
+        command = replace(plant.commands, range=trained_range(plant.commands))
+        outputs, (control,), slow = map(_scalar_inputs, (plant.outputs, command, plant.disturbances))
+        identity = np.eye(len(linear.a))
+        settled = np.linalg.solve(identity * (1 + 1e-12) - linear.a, linear.b * trained_range(command).radius)
+        if np.abs(settled / linear.range.radius).max() > INTEGRATING:
+            raise InputError("the plant all but integrates, so it has no trim. Model it with its stabiliser on.")
+        self._hidden = [input(f"(hidden {k})", low=-1, high=1) for k in range(linear.hidden)]
+        self._filter = linear.filtered("hidden states", concatenate([y.reshape(1) for y in outputs]), control)
+        # The observer integrates by the trapezoidal rule, so this is the continuous model that it follows exactly.
+        to_rates = 2 / plant.sample_time * np.linalg.inv(linear.a + identity)
+        names = *plant.outputs.labels, *plant.commands.labels, *plant.disturbances.labels
+        rest = dict(zip(names, np.hstack([point.outputs, point.commands, point.disturbances]), strict=True))
+        a, b = to_rates @ (linear.a - identity), to_rates @ linear.b
+        self.model = FastModel(states=[*outputs, *self._hidden], control=control, a=a, b=b, slow=slow, rest=rest)
+
+    def attached(self, program: Program) -> Program:
+        """`step` moves the filter on, and `adapt`, which follows it, reads what it left."""
+        if not self._hidden:
+            return program
+        updates = {state.node: value.node for state, value in self._filter.updates.items()}
+        step, adapt = program.step, program.entries["adapt"]
+        inputs = tuple(node for node in step.inputs if node not in [value.node for value in self._hidden])
+
+        def fed(entry: Entry, values: Value) -> Entry:
+            given = {value.node: values[k].node for k, value in enumerate(self._hidden)}
+            return replace(entry, inputs=inputs).rewritten(lambda old, new: given.get(old, new))
+
+        step = fed(replace(step, updates={**step.updates, **updates}), self._filter.hidden)
+        return replace(program, entries={"step": step, "adapt": fed(adapt, self._filter.kept)})
 
 
 class ScaledModel:
@@ -151,6 +192,10 @@ def nudge(pushes: Value, features: Value) -> Value:
 def normalised(features: Value) -> Value:
     """The push that removes a unit of error."""
     return 1 / (HEIGHT**2 + features @ features)
+
+
+def _scalar_inputs(signal: Signal) -> list[Value]:
+    return [as_input(replace(part(signal, [k]), shape=())) for k in range(signal.size)]
 
 
 def _is_scalar_input(signal: object) -> bool:

@@ -62,10 +62,12 @@ class ScheduledLqi:
     def reference(self) -> ReferenceModel:
         return self.designs[0].reference
 
-    def law(self, state: Value, condition: Value, goal: Value, reach: Interval) -> LqiLaw:
+    def law(self, state: Value, condition: Value | None, goal: Value, reach: Interval) -> LqiLaw:
         """`reach` is the state's range. The reference starts from the first measurement, so engaging makes no jump."""
         if state.shape != self.designs[0].feedback.shape:
             raise InputError(f"the designs feed back {len(self.designs[0].feedback)} states, not {state.size}.")
+        if condition is None and len(self.designs) > 1:
+            raise InputError("a schedule of several designs needs a condition. Give one, or keep one design.")
         table = np.array([[*d.feedback, *d.feedforward, d.offset, d.integral] for d in self.designs])
         least, most = float(reach.low[0]), float(reach.high[0])
         fastest, travel = self.reference.frequency * (most - least), self.high - self.low
@@ -73,7 +75,7 @@ class ScheduledLqi:
         kept = tt.state("reference", 2, initial=[least, 0], low=[least, -fastest], high=[most, fastest])
         integral = tt.state("integral", low=-travel, high=travel)
         with tt.named("lqi"):
-            gains = tt.interp(condition, self.knots, table) if len(table) > 1 else lift(table[0])
+            gains = lift(table[0]) if condition is None or len(table) == 1 else tt.interp(condition, self.knots, table)
             reference = tt.where(engaged, kept, tt.stack([tt.clip(state[0], least, most), 0.0]))
             course = tt.concatenate([reference, goal.reshape(1)])
             command = tt.sum(gains[:-2] * tt.concatenate([state, course])) + gains[-2] + integral
@@ -83,8 +85,11 @@ class ScheduledLqi:
             following = {engaged: lift(1.0), kept: self.reference.transition @ course}
             return LqiLaw(command, reference, integral, following | {integral: integral + change})
 
-    def program(self, state: Value, condition: Value, goal: Value) -> Program:
-        """step(state, condition, goal) gives the command and the reference. The arguments are made by input()."""
+    def program(self, state: Value, condition: Value | None, goal: Value) -> Program:
+        """step(state, condition, goal) gives the command and the reference. The arguments are made by input().
+
+        A single design needs no condition.
+        """
         law = self.law(state, condition, goal, range_of(state, "state"))
         outputs = {"command": tt.clip(law.command, self.low, self.high), "reference_now": law.reference[0]}
-        return tt.program([state, condition, goal], outputs, law.updates)
+        return tt.program([value for value in (state, condition, goal) if value is not None], outputs, law.updates)

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value
+from ..codegen import InputError, Value
 from ..codegen import operations as op
 from ..codegen.builder import lift
 from ..codegen.calibrate import Calibration
-from ..codegen.graph import Array, Interval
+from ..codegen.graph import Interval
 from ..codegen.programs import Entry, Signal, variable
-from ..codegen.reference import Reference
-from .arguments import range_of
 from .ekf import Ekf, check_drift
 from .learnable import Learnable
 from .learner import learning_entry
 from .memory import learner_state
 
-EFFECTS = (0.25, 2.0)  # the least and the most of its modelled effect that the actuator is believed to have
-KNOTS = 12  # of the condition, at which the model's slope is tabulated
+MAX_EFFECT = 2.0  # of its modelled effect, that the actuator is believed to have
 DEVIATION = 0.25  # of each weight before learning; the features are in units of half the actuator's travel
 BOUND = 4.0  # values are scaled for a quarter of a weight's bound, and that must cover the loss of all effect
 
@@ -32,15 +30,19 @@ class Adaptation:
     drift: how far a weight may wander in one sample, as a share of its prior deviation.
     smoothing: the pole of a low-pass filter on both sides of the regression.
     units: tanh units spread along the tracked state, for a difference that is not linear in it.
+    least_effect: the least of its modelled effect that the actuator is believed to have.
     """
 
     dead_zone: float = 0.001
     drift: float = 0.002
     smoothing: float = 0.8
     units: int = 4
+    least_effect: float = 0.25
 
     def __post_init__(self) -> None:
         check_drift(self.drift)
+        if not 0.1 <= self.least_effect <= 1:
+            raise InputError(f"least_effect is {self.least_effect:g}. Use from 0.1 to 1.")
         if not (0 < self.dead_zone < 1 and 0 <= self.smoothing < 1 and 1 <= self.units <= 32):
             raise InputError("adaptation needs a dead zone and a smoothing between 0 and 1, and 1 to 32 units.")
 
@@ -62,19 +64,14 @@ class Mismatch:
         """The effect and the offset."""
         with tt.named("mismatch"):
             centred, pushed = (self._layer(self._features(state, lift([place]))) for place in (0.0, 1.0))
-            effect = tt.clip(1.0 + (pushed - centred), *EFFECTS)[0]
+            effect = tt.clip(1.0 + (pushed - centred), self._settings.least_effect, MAX_EFFECT)[0]
             return effect, self._size * centred[0] + (1.0 - effect) * self._middle
 
-    def learning(self, model: Program, condition: Value, noise: Array) -> Entry:
-        """learn(before, after, condition), where each of the two is the state and then the actuator's position."""
-        limits, settings = Interval(*np.hstack([self._states, self._travel.widened(1.1)])), self._settings
-        before, after = (
-            tt.input(name, len(limits.low), low=limits.low, high=limits.high) for name in ("before", "after")
-        )
+    def learning(self, inputs: Sequence[Value], state: Value, position: Value, unexplained: Value) -> Entry:
+        """`unexplained` is the further command that would have made the model move as the plant did."""
+        settings = self._settings
         with tt.named("residual"):
-            state, position = before[:-1], (before[-1:] + after[-1:]) / 2
-            surprise = after[:-1] - state - change_of(model, state, position, condition)
-            explained = tt.sum(surprise * self._projection(model, condition, noise)) / self._size
+            explained = unexplained / self._size
             place = (position - self._middle) / self._size
             sample = tt.concatenate([self._features(state, place), tt.clip(explained, -2.0, 2.0).reshape(1)])
             # The filter keeps differenced noise from passing for signal. Any blend of true samples is a true sample.
@@ -92,8 +89,8 @@ class Mismatch:
             target = smoothed[-1:] - tt.clip(smoothed[-1:] - predicted, -settings.dead_zone, settings.dead_zone)
         given = {features.node: smoothed[:-1].node, plain.target: target.node}
         learn = replace(plain, inputs=(), target=None).rewritten(lambda old, new: given.get(old, new))
-        inputs = before.node, after.node, condition.node
-        return replace(learn, inputs=inputs, updates={**learn.updates, kept.node: smoothed.node})
+        arguments = tuple(value.node for value in inputs)
+        return replace(learn, inputs=arguments, updates={**learn.updates, kept.node: smoothed.node})
 
     def _features(self, state: Value, place: Value) -> Value:
         """`place` is the actuator's position, from -1 to 1 over its travel."""
@@ -103,20 +100,3 @@ class Mismatch:
 
     def _layer(self, features: Value) -> Value:
         return Value(op.make(op.LEARNED_DENSE, [features.node, self._weights], 1), (1,))
-
-    def _projection(self, model: Program, condition: Value, noise: Array) -> Value:
-        """Weighted least squares: this, times a change of the state, is the command that best explains the change."""
-        low, high = range_of(condition.reshape(1), "condition")
-        knots = low + (high - low) * np.linspace(0, 1, KNOTS) ** 2
-        points = [[*self._states.middle, self._middle + side * self._size / 4] for side in (-1, 1)]
-        down, up = (Reference(model).call("step", np.c_[np.tile(point, (KNOTS, 1)), knots]) for point in points)
-        slopes = (up - down) / (self._size / 2)
-        if np.any(np.sum(slopes * slopes.mean(axis=0) / noise**2, axis=1) <= 0):
-            raise InputError("the model's answer to the actuator vanishes or reverses. Narrow the condition's range.")
-        return tt.interp(condition, knots, slopes / noise**2 / np.sum((slopes / noise) ** 2, axis=1, keepdims=True))
-
-
-def change_of(model: Program, state: Value, position: Value, condition: Value) -> Value:
-    """How far the model says that the state moves in one sample."""
-    outputs, _ = tt.call(model, [tt.concatenate([state, position.reshape(1), condition.reshape(1)])])
-    return tt.concatenate([output.reshape(-1) for output in outputs.values()])

@@ -167,6 +167,15 @@ class PlantModel:
         return np.array([self._noise.get(name, default) for name, default in defaults])
 
     @cached_property
+    def measured_states(self) -> Array | None:
+        """Which state each output is, if the outputs are all the states and nothing else."""
+        nodes, count = schedule(self.observed.values()), self.states.size
+        if not all(node in self.next_state or node.operation in (op.TAKE, op.CONCAT) for node in nodes):
+            return None
+        places = self.observe(np.arange(count), np.zeros(self.commands.size + self.disturbances.size)).astype(int)
+        return places if sorted(places) == [*range(count)] else None
+
+    @cached_property
     def measured(self) -> Value:
         """An input for the outputs, as blocks such as `Tracker` take."""
         return as_input(replace(self.outputs, name="measured"))
@@ -205,8 +214,16 @@ class PlantModel:
             loads[node] = tt.input(name, node.size, low=-most, high=most, units=units, labels=labels).node
         step = replace(self.program.step, inputs=(*self.program.step.inputs, *loads.values()))
         loaded = step.rewritten(lambda old, new: op.add(old, loads[old]) if old in loads else new)
+        return self._on(replace(self.program, entries={"step": replace(loaded, inputs=step.inputs)}))
+
+    def addressing(self, names: Collection[str]) -> PlantModel:
+        """The same plant, in whose program each of these names of elements is a signal of its own."""
+        program = addressable(self.program, names)
+        return self if program is self.program else self._on(program)
+
+    def _on(self, program: Program) -> PlantModel:
         changed = copy(self)
-        changed.program = replace(self.program, entries={"step": replace(loaded, inputs=step.inputs)})
+        changed.program = program
         return PlantModel(changed, commands=self.commands.labels)
 
     def trim(self, given: Mapping[str, float] | None = None) -> OperatingPoint:

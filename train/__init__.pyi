@@ -24,5 +24,6 @@ from .lqi import design_lqi as design_lqi
 from .lqi import lqi_margins as lqi_margins
 from .mrac import Actuator as Actuator
 from .mrac import train_mrac as train_mrac
+from .mrac_design import design_mrac as design_mrac
 from .regression import Regressor as Regressor
 from .regression import fit_regressor as fit_regressor

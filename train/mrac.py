@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import codegen as tt
-from ..blocks.arguments import range_of
-from ..blocks.mismatch import change_of
 from ..blocks.mrac import Mrac
 from ..blocks.reference_model import ReferenceModel
 from ..codegen import InputError, Value
@@ -44,10 +42,10 @@ class Actuator:
 @one_thread()
 def train_mrac(
     design: Mrac,
-    actuator: Actuator,
+    actuator: Actuator | None = None,
     *,
-    goals: tuple[float, float],
-    conditions: tuple[float, float],
+    goals: tuple[float, float] | None = None,
+    conditions: tuple[float, float] | None = None,
     effort: float = 0.1,
     runs: int = 64,
     evaluations: int = 25,
@@ -57,10 +55,12 @@ def train_mrac(
 
     The runs spread over the conditions and over the actuator's effect. The cost is the tracking error as a share of
     the goals' span, and `effort` times each change of command as a share of half the actuator's travel.
+    Goals and conditions are by default the ranges of their inputs. With no actuator, commands act as they are.
     """
+    goals, conditions = goals or _ends(design.goal), conditions or _ends(design.condition)
     if not (goals[0] < goals[1] and conditions[0] <= conditions[1] and effort >= 0 and min(runs, evaluations) > 0):
         raise InputError("give goals and conditions as (low, high), no negative effort, and at least one run.")
-    rng, states = np.random.default_rng(seed), range_of(design.state, "state")
+    rng, states = np.random.default_rng(seed), design.state_range
     case = tt.input("case", 3, low=0, high=2)
     effect, misjudged, scored = case[0], case[1], case[2]
     start = np.r_[np.mean(goals), states.middle[1:]]
@@ -70,9 +70,9 @@ def train_mrac(
     weights = tt.state("weights", design.weight_count)
 
     law = design.law(weights, state, effect * misjudged, (1.0 - effect * misjudged) * middle)
-    moved = actuator.moved(motion, sent, design.baseline.reference.sample_time)
-    felt = middle + effect * ((motion[0] + moved[0]) / 2 - middle)
-    following = state + change_of(design.model, state, felt, design.condition)
+    moved = actuator.moved(motion, sent, design.baseline.reference.sample_time) if actuator else motion
+    position = (motion[0] + moved[0]) / 2 if actuator else sent
+    following = state + design.change(state, middle + effect * (position - middle))
     errors = [
         scored * (state[0] - law.reference) / (goals[1] - goals[0]),
         scored * (law.command - sent) * (effort / half),
@@ -81,14 +81,14 @@ def train_mrac(
     ]
     updates = law.updates | {state: following, motion: moved, sent: law.command}
     script = _script(design, goals, conditions, runs, rng)
-    simulation = Simulation([design.condition, design.goal, case], script, updates, errors, weights)
+    simulation = Simulation([*design.conditions, design.goal, case], script, updates, errors, weights)
     return simulation.tuned(design.untrained(rng), DECAY, evaluations)
 
 
 def _script(
     design: Mrac, goals: tuple[float, float], conditions: tuple[float, float], runs: int, rng: np.random.Generator
 ) -> Array:
-    """For each step of each run: the condition, the goal, the effect, its estimate's share, and whether it counts."""
+    """For each step of each run: any condition, the goal, the effect, its estimate's share, and whether it counts."""
     reference, knots = design.baseline.reference, design.baseline.knots
     period, beat = reference.sample_time, 1 / reference.frequency
     steps, settling = round(RUN * beat / period), round(SETTLING * beat / period)
@@ -106,4 +106,9 @@ def _script(
         spread(1 - DOUBT, 1 + DOUBT),
         np.arange(steps)[:, None] >= settling,
     )
-    return np.stack(np.broadcast_arrays(*columns), axis=-1)
+    return np.stack(np.broadcast_arrays(*columns[design.condition is None :]), axis=-1)
+
+
+def _ends(scalar: Value | None) -> tuple[float, float]:
+    low, high = (0.0, 0.0) if scalar is None else np.ravel(scalar.node.data.range)
+    return low, high

@@ -4,20 +4,23 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ...blocks.ensembles import ensemble
+from ...blocks.plant_model import PlantModel
 from ...blocks.tracker import input_range
 from ...codegen import CheckError, InputError, Program, Value
-from ...codegen.graph import Array
+from ...codegen.builder import lift
+from ...codegen.graph import Array, Interval
 from ...pipeline import Build
 from ...runtime.runners import ReferenceRunner
 from ..threads import one_thread
 from .conductor import fit_conductor
-from .modes import Mode
+from .modes import Mode, condition_of, modes_of
 from .networks import Networks
 from .rehearsal import Rehearsal
 from .task import Task
@@ -25,6 +28,7 @@ from .training import Criterion, CriterionName, Owners, train
 
 _ITERATIONS = 40  # at most, for every controller that is handed out
 _ROUNDS, _ROUND_ITERATIONS = 3, 3
+_DEFAULT_CONDITIONS = 9  # about; at least two along each element
 _PROMISING = 1.25  # of the goal; training to the end gains about this much
 
 
@@ -50,8 +54,8 @@ class Design:
 class EnsembleDesigner:
     """Designs tracking controllers for a family of plants.
 
-    family: gives the plant at one condition.
-    condition: an input whose range is the envelope. The conductor reads it.
+    family: gives the plant at one condition. Or it is a PlantModel, whose disturbances are the condition.
+    condition: an input whose range is the envelope. The conductor reads it. A single plant needs none.
     conditions: rows that cover the envelope, edges and corners included.
     importance: of each row, in both criteria.
     units: the size of an expert's hidden layer.
@@ -61,17 +65,22 @@ class EnsembleDesigner:
     @one_thread()
     def __init__(
         self,
-        family: Callable[[Array], Mode],
+        family: Callable[[Array], Mode] | PlantModel,
         task: Task,
-        condition: Value,
-        conditions: ArrayLike,
+        condition: Value | None = None,
+        conditions: ArrayLike | None = None,
         *,
         importance: ArrayLike = 1.0,
         units: int = 3,
         episodes: int = 24,
         seed: int = 0,
     ) -> None:
-        envelope, rows = input_range(condition, "condition"), np.asarray(conditions, np.float64)
+        if isinstance(family, PlantModel):
+            condition = condition_of(family, condition)
+            family = modes_of(family, task)
+        condition = lift([]) if condition is None else condition
+        envelope = input_range(condition, "condition") if condition.size else Interval(np.zeros(0), np.zeros(0))
+        rows = _grid(envelope) if conditions is None else np.asarray(conditions, np.float64)
         rows = rows[:, None] if rows.ndim == 1 and condition.size == 1 else rows
         if rows.shape[1:] != (condition.size,) or not len(rows):
             raise InputError(f"the conditions must be rows of {condition.size} values, not shaped {rows.shape}.")
@@ -140,6 +149,8 @@ class EnsembleDesigner:
     @one_thread()
     def scheduled(self, weights: int, criterion: CriterionName = "guaranteed") -> Design:
         """One network that is also given the condition, with at least so many weights."""
+        if not self.condition.size:
+            raise InputError("there is no condition to schedule on. Use ensemble(), which gives one expert.")
         judge, owners, gains = self._criterion(criterion), np.zeros(len(self.conditions), int), self.task.tracker.gains
         per_unit = self.task.tracker.measured.size + self.condition.size + 1 + gains
         units = max(-(-(weights - gains) // per_unit), self._units)
@@ -225,6 +236,12 @@ class EnsembleDesigner:
         program = self.task.tracker.program(ensemble(experts, scores, **switching) if scores else experts[0])
         weights = networks.weights.size + (conductor.weights.size if conductor else 0)
         return Design(program, experts, scores, weights, costs / judge.best - 1, float(judge(costs)), radii.max())
+
+
+def _grid(envelope: Interval) -> Array:
+    """Even rows over the envelope. One of no elements has one row."""
+    count = max(2, round(_DEFAULT_CONDITIONS ** (1 / max(len(envelope.low), 1))))
+    return np.array(list(product(*np.linspace(*envelope, count).T)))
 
 
 def _best_team(table: Array, count: int, judge: Criterion) -> list[int]:

@@ -1,13 +1,15 @@
 """One plant of a family: its local linear models, which training uses, and a controller's cost on the plant itself."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...codegen import InputError, Program
+from ...blocks.plant_model import PlantModel
+from ...blocks.signals import as_input, trained_range
+from ...codegen import InputError, Program, Value
 from ...codegen.graph import Array
 from ...codegen.reference import Reference
 from ...pipeline import Build
@@ -95,6 +97,38 @@ class Mode:
             )
             applied = commands
         return float(np.nan_to_num(total / episodes.noise[..., 0].size, nan=np.inf))
+
+
+def modes_of(plant: PlantModel, task: Task) -> Callable[[Array], Mode]:
+    """The plant at each value of its disturbances. A mode's state is the outputs, and then the plant's own."""
+    tracker, count = task.tracker, plant.outputs.size
+    sizes = tracker.measured.size, tracker.applied.size
+    if sizes != (count, plant.commands.size) or not np.isclose(tracker.reference.sample_time, plant.sample_time):
+        raise InputError(
+            "the tracker does not suit the plant. Give it plant.measured, plant.applied and a reference model with "
+            f"the sample time {plant.sample_time:g}."
+        )
+
+    def mode(condition: Array) -> Mode:
+        def step(state: Array, command: Array) -> Array:
+            following, outputs = plant.advance(state[count:], command, condition)
+            return np.append(outputs, following)
+
+        tracked = dict(zip(plant.outputs.labels, task.levels[LEVELS // 2], strict=False))
+        rest = plant.trim(tracked | dict(zip(plant.disturbances.labels, condition, strict=True)))
+        return Mode(step, np.append(rest.outputs, rest.state), rest.commands)
+
+    return mode
+
+
+def condition_of(plant: PlantModel, given: Value | None) -> Value | None:
+    """An input for the plant's disturbances, if it has any; by default, over their trained range."""
+    signal = plant.disturbances
+    if given is None:
+        return as_input(replace(signal, name="condition", range=trained_range(signal))) if signal.size else None
+    if given.size != signal.size:
+        raise InputError(f"the condition must be the plant's disturbances, {list(signal.labels)}. Leave it out.")
+    return given
 
 
 def _in_c(build: Build, lanes: int) -> Callable[[Array], Array]:
