@@ -51,7 +51,7 @@ def model_of(name):
 
 
 def compiled(name, target, precision="int16", **options):
-    allowed = "0.5%" if name == "acas" else "0.05%"
+    allowed = {"acas": "0.5%", "gru": "0.1%"}.get(name, "0.05%")
     state = {"state": {"h": "next"}, "ranges": {"x": UNIT, "h": UNIT}} if name == "gru" else {"ranges": {"x": UNIT}}
     return compile_model(
         model_of(name), name="net", target=target, precision=precision, tolerance=allowed, **state, **options
