@@ -6,23 +6,20 @@ constant. So the state is carried round its loop exactly, on one scale, and what
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
 
 import numpy as np
 
 from . import operations as op
-from .graph import Array, Interval, Node, Operation, schedule
+from .graph import Array, Interval, Node, Operation
+from .indexing import ROW
+from .linear_forms import Carriers, Form, diagonals, evaluated
 from .programs import Program
 
 NEAR_WHOLE = 1 / 32  # a factor further than this from a whole number forgets its roundings within the default horizon
 MIN_SHARE = 1 / 64  # of a sum's range; a smaller term is part of the increment
-MAX_STATE_SIZE = 2048
-MAX_SPARSE_TERMS = 4  # in a row; more make a dense layer
 
-Limits = Callable[[Node], Interval]
-Form = dict[Node, Array]  # a linear form: the matrix that multiplies each leaf
 Link = tuple[Node, Array, Node, Array]  # these elements of one node take those of another, on the same scale
 
 
@@ -48,9 +45,8 @@ class Accumulation:
     gain: int = 1  # the most that the whole factors of one sum add up to
 
 
-def with_accumulators(program: Program, limits: Limits, whole: Set[Node]) -> Accumulation:
-    states = {s for s in program.states if s.data.role == "state" and s not in whole and s.size <= MAX_STATE_SIZE}
-    loops = _Loops(program, states, limits, whole)
+def with_accumulators(carriers: Carriers) -> Accumulation:
+    program, loops = carriers.program, _Loops(carriers)
     if not loops.has_increments():
         return Accumulation(program)
     sizes, renamed, reach = loops.sizes(), dict[Node, Node](), dict[Node, Array]()
@@ -86,17 +82,11 @@ def with_accumulators(program: Program, limits: Limits, whole: Set[Node]) -> Acc
 class _Loops:
     """The elements that pass a state's value back to it by whole factors, choices and moves alone."""
 
-    def __init__(self, program: Program, states: Set[Node], limits: Limits, whole: Set[Node]) -> None:
-        self._limits, self._whole = limits, whole
-        self._carriers = set(states)  # values that may hold a state linearly
-        for node in (node for entry in program.signal_entries.values() for node in entry.nodes):
-            passing = node.operands if op.is_linear(node) else self._options(node)
-            if not node.loops and not self._carriers.isdisjoint(passing):
-                self._carriers.add(node)
+    def __init__(self, carriers: Carriers) -> None:
+        self._carriers, self._limits = carriers, carriers.limits
         self.forms: dict[Node, Form] = {}
-        entries = program.signal_entries.values()
-        fed = [(state, update) for entry in entries for state, update in entry.updates.items() if state in states]
-        links = [_same(state, update) for state, update in fed if update in self._carriers]
+        fed = [pair for entry in carriers.program.signal_entries.values() for pair in entry.updates.items()]
+        links = [_same(state, update) for state, update in fed if state in carriers.states and update in carriers.nodes]
         reached: set[Node] = set()
         for link in links:  # which grows
             if link[2] not in reached:
@@ -119,43 +109,28 @@ class _Loops:
                 rows, columns = np.nonzero(matrix)
                 self._links.append((node, rows, source, columns))
 
-    def _options(self, node: Node) -> tuple[Node, ...]:
-        """What a choice is between. A product with a flag chooses between the other factor and zero."""
-        if node.operation in (op.MAXIMUM, op.MINIMUM, op.WHERE):
-            return node.operands[-2:]
-        for mask, value in (node.operands, node.operands[::-1]) if node.operation is op.MULTIPLY else ():
-            if mask in self._whole and self._limits(mask).low.min() >= 0 and self._limits(mask).high.max() <= 1:
-                return (value,)
-        return ()
-
     def _links_of(self, node: Node) -> Iterator[Link]:
         if node.operation is op.TAKE:
             yield node, np.arange(node.size), node.operands[0], node.data
+        elif node.operation is ROW:
+            every = np.arange(node.operands[0].size)
+            yield node, every % node.size, node.operands[0], every
         elif node.operation is op.CONCAT:
             for piece, span in zip(node.operands, op.spans(node.operands), strict=True):
-                if piece in self._carriers:
+                if piece in self._carriers.nodes:
                     yield node, np.arange(span.start, span.stop), piece, np.arange(piece.size)
         elif not op.is_linear(node):
-            yield from (_same(node, option) for option in self._options(node) if option in self._carriers)
+            yield from (
+                _same(node, option) for option in self._carriers.sources(node) if option in self._carriers.nodes
+            )
         else:
-            self.forms[node] = self._form(node)
+            self.forms[node] = self._carriers.form(node)
             for leaf, matrix in self.forms[node].items():
-                if leaf in self._carriers:
+                if leaf in self._carriers.nodes:
                     large = self._limits(leaf).magnitude >= MIN_SHARE * self._limits(node).magnitude[:, None]
                     near = (matrix.round() != 0) & (np.abs(matrix - matrix.round()) <= NEAR_WHOLE)
                     rows, columns = np.nonzero(near & large & (np.abs(matrix) < 8))
                     yield node, rows, leaf, columns
-
-    def _form(self, root: Node) -> Form:
-        form = {root: np.eye(root.size)}
-        for node in reversed(schedule([root])):
-            if node in form and node in self._carriers and op.is_linear(node):
-                rows = form.pop(node)
-                if node.operation is op.DENSE:
-                    form[op.constant(node.data.bias)] = rows
-                for operand, share in zip(node.operands, op.transposed(node, rows), strict=False):
-                    form[operand] = form.get(operand, 0) + share
-        return form
 
     def has_increments(self) -> bool:
         return any(
@@ -194,19 +169,8 @@ def _components(links: list[Link], first: Mapping[Node, int], connection: str) -
 
 
 def _accumulator(form: Form, base: Form, renamed: Mapping[Node, Node]) -> Node:
-    terms = [term for leaf, matrix in base.items() for term in _diagonals(renamed[leaf], matrix)]
-    parts = [op.constant(0, terms[0][0].size)]
-    for leaf, matrix in form.items():
-        rest, value = matrix - base.get(leaf, 0), renamed.get(leaf, leaf)
-        if np.count_nonzero(rest, axis=1).max() > MAX_SPARSE_TERMS:
-            parts.append(op.dense(value, rest))
-        else:
-            parts += [op.affine(taken, factor) for taken, factor in _diagonals(value, rest)]
-    values, factors = zip(*terms, strict=True)
-    return op.make(ACCUMULATE, [reduce(op.add, parts), *values], data=np.array(factors))
-
-
-def _diagonals(x: Node, matrix: Array) -> list[tuple[Node, Array]]:
-    """matrix @ x as a sum of elementwise products, as few as the fullest row allows."""
-    order = np.argsort(matrix == 0, axis=1, kind="stable")[:, : np.count_nonzero(matrix, axis=1).max()]
-    return [(op.take(x, columns), matrix[np.arange(len(matrix)), columns]) for columns in order.T]
+    values, factors = zip(
+        *(term for leaf, matrix in base.items() for term in diagonals(renamed[leaf], matrix)), strict=True
+    )
+    increment = evaluated({leaf: matrix - base.get(leaf, 0) for leaf, matrix in form.items()}, renamed)
+    return op.make(ACCUMULATE, [increment, *values], data=np.array(factors))

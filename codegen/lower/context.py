@@ -17,6 +17,7 @@ from ..graph import Array, Node, users_of
 from ..kernels import Formats, Plan, Shape
 from ..layers import Layers
 from ..limits import FINE_NOISE
+from ..linear_forms import Carriers, with_choices_outside
 from ..lowered.statements import Buffer, Product, Ref, Rounding
 from ..programs import Program
 from ..targets import Target, kernel_named
@@ -32,7 +33,9 @@ class Analysis:
 
     def __init__(self, source: Program, calibration: Calibration) -> None:
         self.source, self._given = source, calibration
-        self.accumulation = with_accumulators(source, calibration.range_of, whole_numbers(source.entries.values()))
+        program, renamed = with_choices_outside(_carriers(source, calibration))
+        calibration = calibration.renamed(renamed)
+        self.accumulation = with_accumulators(_carriers(program, calibration))
         self.program, self.calibration = self.accumulation.program, calibration.renamed(self.accumulation.renamed)
         self.layers = Layers(self.program)
         self.whole = whole_numbers(self.program.entries.values())
@@ -58,6 +61,10 @@ class Analysis:
         if x not in self._rounders:
             self._rounders[x] = WeightRounder(self.calibration.samples.get(x), self.calibration.range_of(x))
         return self._rounders[x]
+
+
+def _carriers(program: Program, calibration: Calibration) -> Carriers:
+    return Carriers(program, calibration.range_of, whole_numbers(program.entries.values()))
 
 
 class Packing(NamedTuple):

@@ -13,6 +13,7 @@ from ..curves import CURVE
 from ..graph import Array, Interval, Node
 from ..indexing import ROW
 from ..layers import OUTPUTS
+from ..linear_forms import CHOICES
 from ..lowered.scalar import INT32_MAX, apply, confined, literal, load, rounded, uniform
 from ..lowered.statements import Expr
 from . import fixed_curves
@@ -23,7 +24,6 @@ from .sums import CAPACITY, FixedLayer, LearnedLayer, Scaled, Summand, accumulat
 from .walk import Lowering
 
 LAYERS = (op.DENSE, op.LEARNED_DENSE)
-CHOICES = (op.MAXIMUM, op.MINIMUM, op.WHERE)
 WIDEST_TABLED_RECTIFIER = 8.0
 NARROW, WIDE = Want(NARROW_BITS), Want(WIDE_BITS, slack=1)
 
@@ -69,6 +69,10 @@ class FixedLowering(Lowering):
         (self.arriving if converted else self.held)[node] = coded
 
     def format_for(self, node: Node, values: Interval, like: Node) -> Format:
+        if self._in_loop(node):
+            scale, top = self.context.loop_grid(node)
+            ones = np.ones(len(values.low))
+            return Format("int32", scale[: len(ones)], 0 * ones, Interval(-top * ones, top * ones))
         return Format.integer(values, WIDE if self.is_wide(like) else NARROW, self.is_whole(node))
 
     def want_of(self, node: Node) -> Want:

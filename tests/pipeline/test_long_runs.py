@@ -70,6 +70,8 @@ FORMS = {
     "wrapped": lambda s, step: tt.where(s + step > 0.9, s + step - 1.8, s + step),
     "reset by a flag": lambda s, step: (s + step) * (s < 0.9),
     "trapezoid": lambda s, step: (s + step / 2) + step / 2,
+    "in one case of a switch": lambda s, step: tt.switch(s > 0.9, [lambda: [s + step], lambda: [0.5 * s]])[0],
+    "with back-calculation": lambda s, step: s + step + 0.1 * (tt.clip(s + 3e6 * step, -0.9, 0.9) - (s + 3e6 * step)),
     "through a layer": lambda s, step: tt.stack([s, step]) @ np.ones(2),
 }
 
