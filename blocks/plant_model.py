@@ -89,11 +89,13 @@ class PlantModel:
         step = self.program.step
         others = {node.data.name: node for node in step.inputs if node not in self.command_inputs}
         results = {signal.name: node for signal, node in step.outputs.items()}
-        if self.feedback and not others:
+        if self.program.has_memory and (strays := [name for name in self.feedback if name not in others]):
             raise InputError(
-                "every input of the model is a command, so none can be fed back. A model with a state of its own, as "
-                "a fitted one has, needs no `feedback`: leave it out."
+                f"'{strays[0]}' is no input that could be fed back; those are {list(others)}. A model with a state of "
+                "its own, as a fitted one has, needs no `feedback` for its outputs: leave it out."
             )
+        if self.feedback and not others:
+            raise InputError("every input of the model is a command, so none can be fed back. Name fewer `commands`.")
         self.next_state: dict[Node, Node] = {}
         for given, later in self.feedback.items():
             node, value = looked_up(given, others, "other input"), looked_up(later, results, "output")
@@ -207,6 +209,8 @@ class PlantModel:
 
     def with_loads(self) -> PlantModel:
         """The same plant with one more disturbance for each command, "NAME load", which is added to it."""
+        if not self.command_inputs:
+            raise InputError("the model has no command to put a load on. Name its `commands`, or the `unknowns`.")
         loads = {}
         for node in self.command_inputs:
             most, labels = trained_range(node.data).radius, [f"{name} load" for name in node.data.element_names()]

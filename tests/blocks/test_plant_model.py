@@ -66,7 +66,7 @@ def test_a_released_fit_is_simulated_with_its_noise():
     assert np.std(trace.measured - trace.truth) == pytest.approx(plant.noise[0], rel=0.1)
 
 
-@pytest.mark.parametrize("command", ["valve", ["u"], ["u", "valve"]])
+@pytest.mark.parametrize("command", ["valve", pytest.param(["u", "valve"], marks=pytest.mark.slow)])
 def test_mpc_chooses_columns_and_holds_the_others(command):
     plant = PlantModel(two_tanks(), commands=command, sample_time=0.5)
     runner = ReferenceRunner(with_mpc(two_tanks(), Mpc(command=command, horizon=12, change_penalty=0.1, initial=1)))

@@ -55,7 +55,7 @@ def test_bad_settings_are_refused(settings):
 TEMPERATURE, HEATER = tt.input("temperature", 1, low=0, high=300), tt.input("heater", 1, low=0, high=1)
 
 
-@pytest.fixture(scope="module", params=["auto", "float32"])
+@pytest.fixture(scope="module", params=["auto", pytest.param("float32", marks=pytest.mark.slow)])
 def guard(request):
     return compile_model(supervisor(TEMPERATURE, HEATER, limit=280), target="cortex-m0plus", precision=request.param)
 

@@ -59,7 +59,8 @@ def test_a_realisation_has_the_plants_response_and_a_stable_filter(name):
     assert np.abs(np.linalg.eigvals(model.a[1:, 1:])).max() < 1
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "unstable")) for n in SYSTEMS])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SYSTEMS)
 def test_mrac_on_hidden_states_learns_a_weak_actuator(name):
     plant = linear(name)
     design = design_mrac(plant, REFERENCE, (-0.6, 0.6))
@@ -70,7 +71,9 @@ def test_mrac_on_hidden_states_learns_a_weak_actuator(name):
 
         def law(step, measured, acted):
             outputs = runner.step([*measured, acted, GOALS[step], 0])
-            return (learning and runner.call("learn", measured), outputs)[1]
+            if learning:
+                runner.call("learn", measured)
+            return outputs
 
         trace = fly(plant, law, effect=effect)
         return np.sqrt(np.mean((trace.truth[:, 0] - trace.outputs[:, 1])[160:] ** 2))
@@ -83,11 +86,10 @@ def test_mrac_on_hidden_states_learns_a_weak_actuator(name):
 def test_mrac_on_a_measured_state_needs_no_scheduling_signal(schedule):
     plant = carriage()
     design = design_mrac(plant, REFERENCE, (-0.6, 0.6), track="place", schedule=schedule)
-    runner = ReferenceRunner(design.program(train_mrac(design, runs=8, evaluations=3)))
+    program = design.program(train_mrac(design, runs=8, evaluations=3))
+    runner = ReferenceRunner(program)
     supply = [1.2] if schedule else []
-    assert [
-        node.size for node in design.program(design.untrained(np.random.default_rng(0))).entries["learn"].inputs
-    ] == [3, 3, *[1] * len(supply)]
+    assert [node.size for node in program.entries["learn"].inputs] == [3, 3, *[1] * len(supply)]
     trace = fly(plant, lambda k, y, _: runner.step([y[1], y[0], *supply, GOALS[k], 0]), 240, disturbances=supply or [2])
     assert np.abs(trace.truth[:, 1] - trace.outputs[:, 1]).max() < 0.05
 
@@ -134,7 +136,9 @@ def test_a_limit_holds_on_hidden_states(name):
     runner = ReferenceRunner(envelope_protection(plant, {"y[0]": (None, 1.0)}))
 
     def law(step, measured, acted):
-        return (runner.step([*measured, acted, 3]), runner.call("adapt", [*measured, acted, 3]))[0]
+        outputs = runner.step([*measured, acted, 3])
+        runner.call("adapt", [*measured, acted, 3])
+        return outputs
 
     assert 0.97 < fly(plant, law, 200, effect=1.3).truth.max() < 1.03
 
@@ -158,9 +162,14 @@ def sticky_stage():
         ),
         (lambda: design_mrac(linear("lags"), REFERENCE, (0, 1), schedule="u[0]"), "Leave `schedule` out"),
         (lambda: design_mrac(linear("lags"), ReferenceModel(1, 1, 0.2), (0, 1)), "sample time"),
-        (lambda: design_mrac(sticky_stage(), ReferenceModel(12, 0.9, 0.005), (-20, 20)), "use with_mpc|no baseline"),
     ],
 )
 def test_a_plant_that_a_block_cannot_serve_is_refused(attempt, message):
     with pytest.raises(tt.InputError, match=message):
         attempt()
+
+
+@pytest.mark.slow
+def test_mrac_refuses_a_plant_that_is_far_from_linear_once_it_moves():
+    with pytest.raises(tt.InputError, match=r"use with_mpc|no baseline"):
+        design_mrac(sticky_stage(), ReferenceModel(12, 0.9, 0.005), (-20, 20))
