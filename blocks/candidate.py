@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..codegen import Value, maximum, where
+from ..codegen import Value, clip, maximum, where
 from ..codegen import operations as op
+from ..codegen.calibrate import LEARNED_SHARE
 from ..codegen.graph import Interval, Node
 from ..codegen.programs import variable
 from .evidence import Evidence
@@ -26,7 +27,7 @@ class Candidate:
         self.weights: dict[Node, Node] = {}
         stand_ins = {state: variable(state.data) for state in in_use.weights}
         for k, state in enumerate(in_use.weights):
-            farthest = state.data.range.radius
+            farthest = LEARNED_SHARE * state.data.range.radius
             difference = learner_state(f"(candidate {k})", Interval(-farthest, farthest), 0.0)
             self._differences.append(difference)
             self.weights[stand_ins[state]] = op.add(state, where(evidence.excited, difference, 0.0).node)
@@ -38,15 +39,12 @@ class Candidate:
         evidence = self._evidence
         wins = evidence.rival_wins(residual)
         dropped = maximum(wins, evidence.at_rest)
-        own = self.network.changes(steps.layers)
-        against_offset = (
-            self.network.changes(steps.against_offset)
-            if steps.against_offset
-            else [evidence.offset_share * change for change in own]
-        )
         changes, memory = [], dict(evidence.updates)
-        for difference, change, otherwise in zip(self._differences, own, against_offset, strict=True):
+        descents = self.network.changes(steps.against_offset) if steps.against_offset else None
+        for k, change in enumerate(self.network.changes(steps.layers)):
+            difference = self._differences[k]
+            farthest = difference.node.data.range
             ahead = difference + where(evidence.excited, change, 0.0)
-            memory[difference.node] = where(dropped, 0.0, ahead).node
-            changes.append(where(wins, ahead, otherwise))
+            memory[difference.node] = where(dropped, 0.0, clip(ahead, *farthest)).node
+            changes.append(where(wins, ahead, descents[k] if descents else evidence.offset_share * change))
         return changes, memory

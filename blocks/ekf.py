@@ -9,12 +9,13 @@ import numpy as np
 
 from ..codegen import InputError, Value, concatenate, switch, where
 from ..codegen import operations as op
-from ..codegen.graph import Node
+from ..codegen.builder import lift
+from ..codegen.graph import Array, Node
 from ..codegen.kalman import Measurement, kalman_update
 from ..codegen.programs import Signal, variable
 from .learnable import Learnable
 from .learner import Learner
-from .lesson import Lesson, Steps
+from .lesson import Lesson, Steps, output_gains
 
 SMALLEST_USEFUL_BLOCK = 4
 LARGEST_DRIFT = 0.02
@@ -89,12 +90,25 @@ class Ekf(Learner):
 
 
 def _descent(lesson: Lesson, share: Value) -> list[Value]:
-    """At one input, the filter would explain noise by slopes that it cannot see. This is the shortest step instead."""
-    scaled = lesson.typical_jacobians * np.sqrt(lesson.gains)[:, None]
+    """At one input, the filter would explain noise by slopes that it cannot see. This is a gradient step instead.
+
+    It moves the last layers, as few as reach every output at the highest stable rate.
+    """
+    spans = op.spans(lesson.network.weights)
+    options = {first: _descent_gains(lesson.typical_jacobians[:, :, span.start :]) for first, span in enumerate(spans)}
+    first = max(reversed(options), key=lambda first: options[first][0])
+    steps = lesson.gradients(lesson.trusted_error * share * options[first][1])
+    still = [lift(np.zeros(step.size)) for step in steps]
+    return still[:first] + switch(share > 0.0, [lambda: still[first:], lambda: steps[first:]])  # which saves cycles
+
+
+def _descent_gains(jacobians: Array) -> tuple[tuple[int, float], Array]:
+    """How many outputs these weights move, with the rate that is stable everywhere; and each output's gain."""
+    gains = output_gains(jacobians)
+    scaled = jacobians * np.sqrt(gains)[:, None]
     steepest = np.linalg.eigvalsh(scaled @ scaled.swapaxes(1, 2)).max()
     rate = DESCENT_RATE / max(1, DESCENT_RATE * steepest / STABLE_RATE)
-    steps = lesson.gradients(lesson.trusted_error * share * (rate * lesson.gains))
-    return switch(share > 0.0, [lambda: [np.zeros(step.size) for step in steps], lambda: steps])  # saves cycles
+    return (np.count_nonzero(gains), rate), rate * gains
 
 
 def check_drift(drift: float) -> None:

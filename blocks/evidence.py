@@ -22,7 +22,7 @@ SLOPE_AGREEMENT = 0.4  # 3.2 deviations of a mean of random signs; a false alarm
 
 WINNING_LEAD = 22.0  # in log-likelihood, which noise reaches less than once in e^22 samples
 HANDICAP = 0.005  # for each sample, so that a tie is never a win
-WINNING_STREAK = 64  # samples after a win, whose steps are adopted at once
+WINNING_STREAK = 256  # samples after a win, whose steps are adopted at once
 WHITENING = 0.8
 CONTEST_SAMPLES = 8
 

@@ -50,12 +50,6 @@ class Lesson:
             rows.append(Evaluator(entry)(points, factory)[0])
         return np.stack(np.broadcast_arrays(*rows), axis=1)
 
-    @property
-    def gains(self) -> Array:
-        """For each output, the inverse of its gradient's mean square, which frees a rate of units and of size."""
-        squares = np.mean(np.sum(self.typical_jacobians**2, axis=2), axis=0)
-        return np.asarray(1 / np.where(squares > 0, squares, np.inf))
-
 
 @dataclass(frozen=True)
 class Steps:
@@ -64,3 +58,9 @@ class Steps:
     layers: Sequence[Value]
     memory: dict[Node, Node]  # the next value of any state that the learner keeps
     against_offset: Sequence[Value] = ()  # the offset's share of a gradient step, unless `layers` are gradient steps
+
+
+def output_gains(jacobians: Array) -> Array:
+    """For each output, the inverse of its gradient's mean square, which frees a rate of units and of size."""
+    squares = np.mean(np.sum(jacobians**2, axis=2), axis=0)
+    return np.asarray(1 / np.where(squares > 0, squares, np.inf))

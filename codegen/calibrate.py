@@ -215,6 +215,8 @@ class _Search:
         poles = [node.operands[0] for node in entry.nodes if node.operation is CURVE and node.data.exponent is not None]
         mixing = [node for node in entry.nodes if not follows_operands(node) and node.operation is not CURVE]
         candidates = dict.fromkeys([*poles, *(node for node in mixing if node not in proved), *entry.roots])
+        if entry.target:  # a learner's margin is wide enough without its extremes, but for those near a pole
+            candidates = dict.fromkeys(poles)
         fixed = (op.VARIABLE, op.CONSTANT, op.LOOP, op.CARRIED)
         self.watched = [node for node in candidates if node.operation not in fixed]
         self.strides = np.geomspace(1, 1e-7, 96) if poles else np.geomspace(1, 0.05, 12 if states else 32)
