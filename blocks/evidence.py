@@ -31,6 +31,9 @@ OFFSET_DEVIATIONS = 6.0
 OFFSET_TAPER = 0.25  # of the threshold: the excess that earns a whole step
 
 FIRST_SCATTER, FIRST_SAMPLES, SCATTER_SAMPLES = 1 / 128, 4, 64
+LEVEL_SAMPLES = 32
+LARGEST_SCATTER_RISE = 3.0  # of one sample over the estimate
+MOST_CORRELATION = 4.0
 LEAST_SCATTER = 0.25  # of the stated noise
 LARGEST_SCORE = 4.0  # deviations, so that a wild sample proves nothing
 
@@ -52,7 +55,7 @@ class Evidence:
         self._last_residual = self._previous("(last residual)", self._residual)
         self._motion = position - self._running_mean("(centre)", position, 1, CENTRE_SAMPLES)[0]
         change = self._residual - self._last_residual
-        scatter = self._scatter(change)
+        scatter, long_run_scatter = self._noise(change)
 
         sloped = tt.where(scatter > 2 * self._least_scatter, self._follows_motion(change), 0)
         informative = tt.maximum(self._is_novel(position), tt.max(sloped))
@@ -60,7 +63,7 @@ class Evidence:
         idle = tt.where(informative, 0, tt.minimum(counter + 1, PATIENCE))
         self.updates[counter.node] = idle.node
         self.excited, self.at_rest = idle < BURST, idle == PATIENCE
-        shares = self._offset_shares(scatter)
+        shares = self._offset_shares(long_run_scatter)
         self.offset_share = tt.where(self.excited, tt.max(shares[-1]), tt.max(shares))
 
     def rival_wins(self, residual: Value) -> Value:
@@ -88,16 +91,22 @@ class Evidence:
         self.updates[streak.node] = remaining.node
         return tt.minimum(remaining, self.excited)
 
-    def _scatter(self, change: Value) -> Value:
-        """The deviation of the noise, from successive differences, which an offset does not enter."""
-        least = self._least_scatter
-        scatter = self._memory("(scatter)", change.size, least, 1, np.maximum(FIRST_SCATTER, least))
+    def _noise(self, change: Value) -> tuple[Value, Value]:
+        """Its deviation from sample to sample, and that of the white noise whose means would vary as much as its own.
+
+        An offset enters neither. For first-order noise the second is about its variance over the first.
+        """
+        level = self._running_mean("(mean residual)", self._residual, 1, LEVEL_SAMPLES)[0]
+        least = np.tile(self._least_scatter, 2)
+        memory = self._memory("(scatter)", 2 * change.size, least, 1, np.maximum(FIRST_SCATTER, least))
         count = self._memory("(scatter's samples)", 1, FIRST_SAMPLES, SCATTER_SAMPLES, FIRST_SAMPLES)
-        latest = tt.minimum(np.sqrt(np.pi) / 2 * abs(change), LARGEST_SCORE * scatter)
+        sizes = np.sqrt(np.pi / 2) * abs(tt.concatenate([change / np.sqrt(2), self._residual - level]))
+        latest = tt.minimum(sizes, LARGEST_SCATTER_RISE * memory)
         weight = tt.where(count == FIRST_SAMPLES, 0.0, 1 / count)  # the first sample has no difference
-        self.updates[scatter.node] = tt.clip(scatter + weight * (latest - scatter), least, 1.0).node
+        self.updates[memory.node] = tt.clip(memory + weight * (latest - memory), least, 1.0).node
         self.updates[count.node] = tt.minimum(count + 1, SCATTER_SAMPLES).node
-        return scatter
+        scatter, spread = memory.reshape(2, -1)[0], memory.reshape(2, -1)[1]
+        return scatter, tt.clip(spread * tt.minimum(spread / scatter, MOST_CORRELATION), scatter, 1.0)
 
     def _is_novel(self, position: Value) -> Value:
         anchor = self._memory("(anchor)", position.size, -1, 1)
