@@ -15,7 +15,7 @@ from ..codegen.kalman import Measurement, kalman_update
 from ..codegen.programs import Signal, variable
 from .learnable import Learnable
 from .learner import Learner
-from .lesson import Lesson, Steps, output_gains
+from .lesson import Lesson, Steps
 
 SMALLEST_USEFUL_BLOCK = 4
 LARGEST_DRIFT = 0.02
@@ -36,7 +36,7 @@ class Ekf(Learner):
 
     method: str = field(default="ekf", init=False)
     drift: float = 1e-3
-    ram: int = 45_056
+    ram: int = 43_008
 
     def __post_init__(self) -> None:
         check_drift(self.drift)
@@ -95,17 +95,17 @@ def _descent(lesson: Lesson, share: Value) -> list[Value]:
     It moves the last layers, as few as reach every output at the highest stable rate.
     """
     spans = op.spans(lesson.network.weights)
-    options = {first: _descent_gains(lesson.typical_jacobians[:, :, span.start :]) for first, span in enumerate(spans)}
+    options = {first: _descent_gains(lesson, span.start) for first, span in enumerate(spans)}
     first = max(reversed(options), key=lambda first: options[first][0])
     steps = lesson.gradients(lesson.trusted_error * share * options[first][1])
     still = [lift(np.zeros(step.size)) for step in steps]
     return still[:first] + switch(share > 0.0, [lambda: still[first:], lambda: steps[first:]])  # which saves cycles
 
 
-def _descent_gains(jacobians: Array) -> tuple[tuple[int, float], Array]:
-    """How many outputs these weights move, with the rate that is stable everywhere; and each output's gain."""
-    gains = output_gains(jacobians)
-    scaled = jacobians * np.sqrt(gains)[:, None]
+def _descent_gains(lesson: Lesson, first_weight: int) -> tuple[tuple[int, float], Array]:
+    """How many outputs the weights from this one on move, with the rate that is stable everywhere; and each output's gain."""
+    gains = lesson.gains(first_weight)
+    scaled = lesson.typical_jacobians[:, :, first_weight:] * np.sqrt(gains)[:, None]
     steepest = np.linalg.eigvalsh(scaled @ scaled.swapaxes(1, 2)).max()
     rate = DESCENT_RATE / max(1, DESCENT_RATE * steepest / STABLE_RATE)
     return (np.count_nonzero(gains), rate), rate * gains

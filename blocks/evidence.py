@@ -5,6 +5,8 @@ Positions run from -1 to 1 over the range of each input, and residuals are share
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from .. import codegen as tt
@@ -14,16 +16,12 @@ from .memory import learner_state
 
 NOVEL_DISTANCE = 0.16  # 8% of an input's range, which jitter of 1% does not reach
 JUMP_DISTANCE = 0.4  # from the recent positions, beyond which two samples share no residual worth removing
-BURST = 4  # samples that count as excited at each novel position
-PATIENCE = 64  # samples without excitation, after which the plant is at rest
 
 CENTRE_SAMPLES, SLOPE_SAMPLES = 8, 32
 SLOPE_AGREEMENT = 0.4  # 3.2 deviations of a mean of random signs; a false alarm only starts a contest
 
 WINNING_LEAD = 22.0  # in log-likelihood, which noise reaches less than once in e^22 samples
 HANDICAP = 0.005  # for each sample, so that a tie is never a win
-WINNING_STREAK = 256  # samples after a win, whose steps are adopted at once
-WHITENING = 0.8
 CONTEST_SAMPLES = 8
 
 OFFSET_SAMPLES = np.array([[4.0], [32.0], [256.0]])
@@ -31,11 +29,20 @@ OFFSET_DEVIATIONS = 6.0
 OFFSET_TAPER = 0.25  # of the threshold: the excess that earns a whole step
 
 FIRST_SCATTER, FIRST_SAMPLES, SCATTER_SAMPLES = 1 / 128, 4, 64
-LEVEL_SAMPLES = 32
 LARGEST_SCATTER_RISE = 3.0  # of one sample over the estimate
 MOST_CORRELATION = 4.0
 LEAST_SCATTER = 0.25  # of the stated noise
 LARGEST_SCORE = 4.0  # deviations, so that a wild sample proves nothing
+
+
+@dataclass(frozen=True)
+class Guard:
+    """How cautious the tests are. The whole numbers count samples."""
+
+    burst: int = 4  # that count as excited at each novel position
+    patience: int = 64  # without excitation, after which the plant is at rest
+    streak: int = 256  # after a win, whose steps are adopted at once
+    whitening: float = 0.8  # the pole of the correlated noise that a contest allows for
 
 
 class Evidence:
@@ -47,9 +54,10 @@ class Evidence:
     updates: the next value of the tests' memory.
     """
 
-    def __init__(self, position: Value, residual: Value, noise: Array) -> None:
+    def __init__(self, position: Value, residual: Value, noise: Array, guard: Guard) -> None:
         """`residual` is that of the weights in use."""
         self.updates: dict[Node, Node] = {}
+        self._guard = guard
         self._least_scatter = LEAST_SCATTER * noise
         self._residual = _within_range(residual)
         self._last_residual = self._previous("(last residual)", self._residual)
@@ -59,10 +67,10 @@ class Evidence:
 
         sloped = tt.where(scatter > 2 * self._least_scatter, self._follows_motion(change), 0)
         informative = tt.maximum(self._is_novel(position), tt.max(sloped))
-        counter = self._memory("(idle samples)", 1, 0, PATIENCE, PATIENCE)
-        idle = tt.where(informative, 0, tt.minimum(counter + 1, PATIENCE))
+        counter = self._memory("(idle samples)", 1, 0, guard.patience, guard.patience)
+        idle = tt.where(informative, 0, tt.minimum(counter + 1, guard.patience))
         self.updates[counter.node] = idle.node
-        self.excited, self.at_rest = idle < BURST, idle == PATIENCE
+        self.excited, self.at_rest = idle < guard.burst, idle == guard.patience
         shares = self._offset_shares(long_run_scatter)
         self.offset_share = tt.where(self.excited, tt.max(shares[-1]), tt.max(shares))
 
@@ -73,7 +81,7 @@ class Evidence:
         """
         residual = _within_range(residual)
         # Along a smooth path a learner also follows correlated noise. Whitening denies it the credit for that.
-        pole = tt.where(tt.max(abs(self._motion)) > JUMP_DISTANCE, 0.0, WHITENING)
+        pole = tt.where(tt.max(abs(self._motion)) > JUMP_DISTANCE, 0.0, self._guard.whitening)
         ours = self._residual - pole * self._last_residual
         theirs = residual - pole * self._previous("(rival's last residual)", residual)
         size = self._running_mean("(rival's mean error)", abs(theirs), 2, CONTEST_SAMPLES, FIRST_SCATTER)[1]
@@ -86,8 +94,8 @@ class Evidence:
         won = tt.max(total) > WINNING_LEAD
         self.updates[lead.node] = tt.where(tt.maximum(won, self.at_rest), 0.0, tt.minimum(total, WINNING_LEAD)).node
 
-        streak = self._memory("(streak)", 1, 0, WINNING_STREAK)
-        remaining = tt.where(won, WINNING_STREAK, tt.maximum(streak - 1, 0))
+        streak = self._memory("(streak)", 1, 0, self._guard.streak)
+        remaining = tt.where(won, self._guard.streak, tt.maximum(streak - 1, 0))
         self.updates[streak.node] = remaining.node
         return tt.minimum(remaining, self.excited)
 
@@ -96,13 +104,15 @@ class Evidence:
 
         An offset enters neither. For first-order noise the second is about its variance over the first.
         """
-        level = self._running_mean("(mean residual)", self._residual, 1, LEVEL_SAMPLES)[0]
+        level = self._memory("(mean residual)", change.size, -1, 1)
         least = np.tile(self._least_scatter, 2)
         memory = self._memory("(scatter)", 2 * change.size, least, 1, np.maximum(FIRST_SCATTER, least))
         count = self._memory("(scatter's samples)", 1, FIRST_SAMPLES, SCATTER_SAMPLES, FIRST_SAMPLES)
         sizes = np.sqrt(np.pi / 2) * abs(tt.concatenate([change / np.sqrt(2), self._residual - level]))
         latest = tt.minimum(sizes, LARGEST_SCATTER_RISE * memory)
-        weight = tt.where(count == FIRST_SAMPLES, 0.0, 1 / count)  # the first sample has no difference
+        first = count == FIRST_SAMPLES  # it has no difference, and sets the level
+        weight = tt.where(first, 0.0, 1 / count)
+        self.updates[level.node] = tt.where(first, self._residual, level + 2 * weight * (self._residual - level)).node
         self.updates[memory.node] = tt.clip(memory + weight * (latest - memory), least, 1.0).node
         self.updates[count.node] = tt.minimum(count + 1, SCATTER_SAMPLES).node
         scatter, spread = memory.reshape(2, -1)[0], memory.reshape(2, -1)[1]

@@ -11,7 +11,7 @@ from ..codegen import operations as op
 from ..codegen.calling import substituted
 from ..codegen.graph import Interval
 from .learner import Learner
-from .lesson import Lesson, Steps, output_gains
+from .lesson import Lesson, Steps
 from .memory import learner_state
 
 LARGEST_STEP = 0.25  # of a weight's prior deviation, in one update
@@ -38,7 +38,7 @@ class Momentum(Learner):
         return "backpropagation with momentum"
 
     def steps(self, lesson: Lesson) -> Steps:
-        push = lesson.trusted_error * (output_gains(lesson.typical_jacobians) * self.rate * (1 - self.momentum))
+        push = lesson.trusted_error * (lesson.gains() * self.rate * (1 - self.momentum))
         updates, steps = {}, []
         for k, gradient in enumerate(lesson.gradients(push)):
             largest = np.full(gradient.size, LARGEST_STEP)
@@ -70,7 +70,7 @@ class Window(Learner):
     def steps(self, lesson: Lesson) -> Steps:
         # A row holds what the network was given, then the target, then the trust in it, which starts at zero.
         given, box = lesson.network.given, lesson.box
-        outputs, gains = lesson.target.size, output_gains(lesson.typical_jacobians) * self.rate / self.length
+        outputs, gains = lesson.target.size, lesson.gains() * self.rate / self.length
         row = Interval(*np.hstack([box, lesson.network.reach, np.outer([0, 1], np.ones(outputs))]))
         empty = np.concatenate([row.middle[:-outputs], np.zeros(outputs)])
         older = self.length - 1

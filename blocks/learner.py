@@ -14,7 +14,7 @@ from ..codegen.calibrate import Calibration, calibrate
 from ..codegen.graph import Array, Interval, Node
 from ..codegen.programs import Entry, Signal, variable
 from .candidate import Candidate
-from .evidence import Evidence
+from .evidence import Evidence, Guard
 from .learnable import Learnable, learnable_layers, make_learnable
 from .lesson import Lesson, Steps
 from .memory import learner_state
@@ -56,12 +56,12 @@ def with_learner(program: Program, learner: Learner, calibration: Calibration | 
     layers = learner.choose_layers(learnable_layers(program, learner.layers), count)
     calibration = calibration or calibrate(program)
     network = make_learnable(program, calibration, layers)
-    learn = learning_entry(network, calibration, learner)
+    learn = learning_entry(network, calibration, learner, Guard())
     return replace(program, entries={**program.entries, "step": network.step, "learn": learn})
 
 
-def learning_entry(network: Learnable, calibration: Calibration, learner: Learner, guarded: bool = True) -> Entry:
-    """If `guarded`, the learner trains a candidate, and the weights in use move only on evidence of a change."""
+def learning_entry(network: Learnable, calibration: Calibration, learner: Learner, guard: Guard | None) -> Entry:
+    """With a guard, the learner trains a candidate, and the weights in use move only on evidence of a change."""
     reach = network.reach
     noise = checked_noise(learner.noise, 2 * reach.radius)
     widths = np.maximum(2 * reach.radius, 2 * noise)
@@ -69,11 +69,11 @@ def learning_entry(network: Learnable, calibration: Calibration, learner: Learne
     box = Interval(*np.hstack([node.data.range or calibration.range_of(node) for node in network.given]))
 
     evidence = candidate = None
-    if guarded and learner.needs_evidence(network):
+    if guard and learner.needs_evidence(network):
         with named("evidence"):
             given = Value(op.concat(network.given), box.low.shape)
             position = (given - box.middle) / np.where(box.radius > 0, box.radius, np.inf)
-            evidence = Evidence(position, (target - network.predicted) / widths, noise / widths)
+            evidence = Evidence(position, (target - network.predicted) / widths, noise / widths, guard)
             candidate = Candidate(network, evidence)
     trained = candidate.network if candidate else network
 

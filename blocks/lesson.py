@@ -18,6 +18,7 @@ from .evidence import Evidence
 from .learnable import Learnable
 
 TYPICAL_POINTS = 256
+WEAKEST_SLOPE = 0.2  # of the steepest output's, each as a share of its range
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,16 @@ class Lesson:
             rows.append(Evaluator(entry)(points, factory)[0])
         return np.stack(np.broadcast_arrays(*rows), axis=1)
 
+    def gains(self, first_weight: int = 0) -> Array:
+        """For each output, the inverse of its gradient's mean square, which frees a rate of units and of size.
+
+        An output that the weights hardly move gets less, since correcting it would throw the others far off.
+        """
+        squares = np.mean(np.sum(self.typical_jacobians[:, :, first_weight:] ** 2, axis=2), axis=0)
+        widths = np.maximum(self.network.reach.radius, self.noise)
+        least = (WEAKEST_SLOPE * widths) ** 2 * np.max(squares / widths**2)
+        return np.asarray(1 / np.where(squares > 0, np.maximum(squares, least), np.inf))
+
 
 @dataclass(frozen=True)
 class Steps:
@@ -58,9 +69,3 @@ class Steps:
     layers: Sequence[Value]
     memory: dict[Node, Node]  # the next value of any state that the learner keeps
     against_offset: Sequence[Value] = ()  # the offset's share of a gradient step, unless `layers` are gradient steps
-
-
-def output_gains(jacobians: Array) -> Array:
-    """For each output, the inverse of its gradient's mean square, which frees a rate of units and of size."""
-    squares = np.mean(np.sum(jacobians**2, axis=2), axis=0)
-    return np.asarray(1 / np.where(squares > 0, squares, np.inf))

@@ -82,7 +82,7 @@ class Mismatch:
         reach = Signal("", (1,), "output", Interval(np.array([-2.0]), np.array([2.0])))
         network = Learnable(Entry((features.node,), {reach: self._layer(features).node}), [self._weights], [DEVIATION])
         plain = learning_entry(
-            network, Calibration(), Ekf(noise=2 * settings.dead_zone, drift=settings.drift), guarded=False
+            network, Calibration(), Ekf(noise=2 * settings.dead_zone, drift=settings.drift), guard=None
         )
         with tt.named("dead zone"):
             predicted = Value(op.spelled_out(self._layer(smoothed[:-1]).node), (1,))

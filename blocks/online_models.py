@@ -137,7 +137,7 @@ def _gray_box(outputs: Value, commands: Value, settings: GrayBox, pairs: Value |
         smoothing=settings.smoothing,
     )
     return Program(
-        {"step": step, "learn": learning_entry(Learnable(step, [weights], [1.0]), proof, learner, guarded=False)}
+        {"step": step, "learn": learning_entry(Learnable(step, [weights], [1.0]), proof, learner, guard=None)}
     )
 
 

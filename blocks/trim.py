@@ -20,6 +20,7 @@ from ..codegen.calling import substituted
 from ..codegen.graph import Interval
 from ..codegen.programs import Entry, Signal, variable
 from .arguments import figures
+from .evidence import Guard
 from .learnable import BOUND_IN_DEVIATIONS, Learnable
 from .learner import Learner, learning_entry
 
@@ -28,6 +29,7 @@ PRIOR = 10.0  # times the model's error; at the default drift, the EKF then reme
 FARTHEST = 1.25  # of the trained range, beyond which the correction stops growing
 # Undoing the correction converges while it scales the output by anything from near zero to 2.8.
 UNDO_STEPS, UNDO_SHARE = 8, 0.7
+SETTLING_TIMES, LONG_STREAK = 5, 2**14
 WARMUP = 50  # calls, during which the copy that learning sees is primed too
 
 
@@ -109,7 +111,10 @@ def with_trim(program: Program, trim: Trim, learner: Learner, calibration: Calib
     step, prime, unobserved = _with_free_copy(step, prime)
     known = Calibration(limits={node: node.data.range for node in (*step.inputs, *step.updates)})
     learner = replace(learner, noise=tuple(error) if learner.noise is None else learner.noise)
-    learn = learning_entry(Learnable(unobserved, [weights], [1.0]), known, learner)
+    # The correction is linear and its prior is narrow, so a whole transient is safe to learn from, and one win will do.
+    settling = max(Guard.patience, round(SETTLING_TIMES * trim.time_constant))
+    guard = Guard(burst=settling, patience=settling, streak=LONG_STREAK, whitening=0.0)
+    learn = learning_entry(Learnable(unobserved, [weights], [1.0]), known, learner, guard)
     return replace(program, entries={**program.entries, "step": step, "prime": prime, "learn": learn})
 
 

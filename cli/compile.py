@@ -57,7 +57,7 @@ def compile_command(
     ] = None,
     learn: Annotated[str | None, Option(metavar="METHOD", help="Add NAME_learn: ekf, momentum or window.")] = None,
     learn_layers: Annotated[str, Option(metavar="A,B", help="The layers that learn.")] = "",
-    learn_ram: Annotated[int | None, Option(metavar="BYTES", help="RAM for learning.  [default: 45056]")] = None,
+    learn_ram: Annotated[int | None, Option(metavar="BYTES", help="RAM for learning.  [default: 43008]")] = None,
     noise: Annotated[str, Option(metavar="X[,Y]", help="The targets' noise, in physical units.")] = "",
     drift: Annotated[float | None, Option(help="How fast the plant is expected to change (ekf).")] = None,
     learn_rate: Annotated[float | None, Option(help="The step size (momentum and window).")] = None,

@@ -31,7 +31,7 @@ def built(target):
     model = tt.program([u], {"y": tt.concatenate([u, last]) @ np.array([[0.3], [-0.2], [0.4], [0.1]])}, {last: u})
     calibration = calibrate(model)
     network = make_learnable(model, calibration, [node for node in model.step.nodes if node.operation is DENSE])
-    learn = learning_entry(network, calibration, Momentum(), guarded=False)
+    learn = learning_entry(network, calibration, Momentum(), guard=None)
     (signal,) = network.step.outputs
     both = network.predicted + 0.1 * tt.sum(Value(network.weights[0], (5,)))
     step = Entry(network.step.inputs, {signal: both.node}, network.step.updates)

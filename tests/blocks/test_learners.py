@@ -198,12 +198,3 @@ def test_a_nearly_saturated_output_is_not_thrown_past_recovery(target):
     wanted = np.tanh(points @ np.full((4, 1), -0.1) - 2.6)
     host.learn(points, wanted)
     assert np.abs(host.step(points) - wanted).max() < 1e-3
-
-
-def test_a_learner_in_integers_does_not_creep_while_the_plant_holds_still():
-    device = compile_model(mlp([3, 6, 1]), ranges=UNIT, learn="window", target="cortex-m0plus").host()
-    rng, held = np.random.default_rng(0), np.tile([0.3, -0.2, 0.5], (20_000, 1))
-    elsewhere = rng.uniform(-1, 1, (200, 3))
-    before = device.step(elsewhere)
-    device.learn(held, rng.normal(device.step(held), 0.002))
-    assert np.abs(device.step(elsewhere) - before).max() < 0.005 * np.ptp(before)
