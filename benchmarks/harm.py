@@ -1,7 +1,7 @@
 """Whether learning at default settings harms a network that is right, and how soon it mends one that is wrong.
 
 The plant is the factory network, or that network changed. An error is the RMS over the whole input range, as a share of
-span, at the worst output. Exits 1 if a goal is missed. Each MODEL.onnx that is given needs a MODEL.range.json beside it.
+span, at the worst output. Exits 1 if a goal is missed. Each MODEL.onnx needs a MODEL.range.json beside it.
 """
 
 import argparse

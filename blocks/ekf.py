@@ -103,12 +103,12 @@ def _descent(lesson: Lesson, share: Value) -> list[Value]:
 
 
 def _descent_gains(lesson: Lesson, first_weight: int) -> tuple[tuple[int, float], Array]:
-    """How many outputs the weights from this one on move, with the rate that is stable everywhere; and each output's gain."""
+    """With the weights from this one on: how many outputs move and the rate that is stable; and each output's gain."""
     gains = lesson.gains(first_weight)
     scaled = lesson.typical_jacobians[:, :, first_weight:] * np.sqrt(gains)[:, None]
     steepest = np.linalg.eigvalsh(scaled @ scaled.swapaxes(1, 2)).max()
     rate = DESCENT_RATE / max(1, DESCENT_RATE * steepest / STABLE_RATE)
-    return (np.count_nonzero(gains), rate), rate * gains
+    return (int(np.count_nonzero(gains)), rate), rate * gains
 
 
 def check_drift(drift: float) -> None:

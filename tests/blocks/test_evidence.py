@@ -20,7 +20,7 @@ class Bench:
     """A learner, and its factory network as the plant. Noise and errors are shares of span."""
 
     def __init__(self, lowered, elsewhere=ELSEWHERE):
-        self.host, self.factory, self.elsewhere = on_host(lowered), on_host(lowered).step, elsewhere
+        self.host, self.factory, self.elsewhere = on_host(lowered, "-O1"), on_host(lowered, "-O1").step, elsewhere
         self.span, self.rng = np.ptp(self.factory(elsewhere), axis=0), np.random.default_rng(1)
 
     def held(self, samples, point=POINTS[0]):
