@@ -69,6 +69,10 @@ def samples(low, high, count=300, seed=77):
     return (np.array(low) * (1 - shares) + np.array(high) * shares).astype(np.float32)
 
 
+def rms(values, axis=None):
+    return np.sqrt(np.mean(np.square(values), axis=axis))
+
+
 def error_against_onnxruntime(build, model, shape=None, count=300):
     """The host C's worst error, as a share of span, for a model with one input."""
     port, (_, run) = (

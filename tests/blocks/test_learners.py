@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 from filterpy.kalman import KalmanFilter
-from support import STRICT, UBSAN, UNIT, mlp, needs
+from support import STRICT, UBSAN, UNIT, mlp, needs, rms
 
 import trimtab.codegen as tt
 from trimtab.blocks import Ekf, Momentum, Window, learner_from, with_learner
@@ -97,7 +97,7 @@ def test_gradient_learners_cut_the_error_untuned_in_physical_units(method, targe
     factory = host.step(points)
     wanted = factory + factory.std(axis=0) * 0.5 * (points[:, :1] - 950) / 100
     host.learn(points, wanted)
-    assert np.all(np.std(host.step(points) - wanted, axis=0) < 0.2 * np.std(factory - wanted, axis=0))
+    assert np.all(rms(host.step(points) - wanted, axis=0) < 0.2 * rms(factory - wanted, axis=0))
     assert made.report["learning"]["form"].startswith("backpropagation")
     assert verify(tmp_path)["calls"]
 

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from support import rms
 
 import trimtab.codegen as tt
 from trimtab.blocks import ReferenceModel, ScheduledLqi
@@ -87,7 +88,7 @@ def drive(runner, plant, goals=GOALS, learn=True, fault=lambda step: False):
 
 
 def late_error(trace):
-    return np.std((trace.truth[:, 0] - REFERENCE.response(GOALS, 0))[500:])
+    return rms((trace.truth[:, 0] - REFERENCE.response(GOALS, 0))[500:])
 
 
 def test_training_through_the_model_beats_the_baseline():

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy.signal import lfilter
+from support import rms
 
 import trimtab.codegen as tt
 from trimtab.blocks import Ekf
@@ -27,7 +28,7 @@ def record(steps, noise, coherent=False, seed=0):
 def error_after_learning(runner, noise, coherent=False):
     runner.learn(*record(400, noise, coherent)[:2])
     inputs, _, truth = record(200, 0, coherent, seed=1)
-    return np.sqrt(np.mean((runner.step(inputs) - truth) ** 2))
+    return rms(runner.step(inputs) - truth)
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.8])

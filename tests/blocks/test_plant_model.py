@@ -1,7 +1,7 @@
 import control
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, rms
 
 import trimtab.codegen as tt
 from trimtab.blocks import Mpc, PlantModel, with_mpc
@@ -63,7 +63,7 @@ def test_a_released_fit_is_simulated_with_its_noise():
     assert plant.commands.labels == ("u",) and plant.outputs.labels == ("y",) and 0 < plant.noise < 0.01
     simulated = SimulatedPlant(plant, plant.trim({"y": 0.5}))
     trace = closed_loop(simulated, lambda *_: plant.commands.trained.middle, 500, first_command=0.5)
-    assert np.std(trace.measured - trace.truth) == pytest.approx(plant.noise[0], rel=0.1)
+    assert rms(trace.measured - trace.truth) == pytest.approx(plant.noise[0], rel=0.1)
 
 
 @pytest.mark.parametrize("command", ["valve", pytest.param(["u", "valve"], marks=pytest.mark.slow)])

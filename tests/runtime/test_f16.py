@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 from scipy.interpolate import RectBivariateSpline
+from support import rms
 
 from trimtab.codegen import InputError
 from trimtab.runtime import f16_tables
@@ -86,6 +87,6 @@ def test_lost_effect_scales_the_control_derivative():
 def test_noise_is_seeded_and_of_the_stated_size():
     commands = np.full(2000, -2.0)
     measured, truth = F16(seed=1).fly(commands)
-    np.testing.assert_allclose((measured - truth).std(axis=0), 0.01, rtol=4 / math.sqrt(4000))
+    np.testing.assert_allclose(rms(measured - truth, axis=0), 0.01, rtol=4 / math.sqrt(4000))
     np.testing.assert_array_equal(measured, F16(seed=1).fly(commands)[0])
     assert not np.array_equal(measured, F16(seed=2).fly(commands)[0])

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
+from support import rms
 
 from trimtab.codegen import InputError
 from trimtab.runtime import F16, f16
@@ -107,7 +108,7 @@ def test_the_autothrottle_reaches_another_speed_through_the_afterburner():
 def test_gusts_have_the_dryden_correlations():
     air = Dryden(2.0, seed=1)
     gusts = np.array([air.advance(SCALE_LENGTH / 20) for _ in range(100_000)])
-    np.testing.assert_allclose(gusts.std(axis=0), 2, rtol=0.03)
+    np.testing.assert_allclose(rms(gusts, axis=0), 2, rtol=0.03)
     np.testing.assert_allclose((gusts[20:] * gusts[:-20]).mean(axis=0) / 4, [np.exp(-1), np.exp(-1) / 2], atol=0.03)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy.integrate import simpson
+from support import rms
 
 from trimtab.codegen import InputError
 from trimtab.runtime.oven import CFRP, SILICONE, Oven, ramp_and_hold
@@ -68,7 +69,7 @@ def test_faults():
     readings = np.array([oven.step([0, 1]) for _ in range(300)])
     np.testing.assert_allclose(oven.plate, 22)
     assert np.ptp(readings[:, 0]) == 0 and np.isnan(readings[:, 6]).all()
-    assert readings[:, 1:6].std() == pytest.approx(0.15, rel=0.1)
+    assert rms(readings[:, 1:6] - 22) == pytest.approx(0.15, rel=0.1)
 
 
 def test_half_an_hour_takes_under_a_second():
