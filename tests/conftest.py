@@ -1,10 +1,23 @@
 import os
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 # Tests run side by side, a core each.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# The same examples on every run. `--hypothesis-profile explore` draws new ones, and more.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=3,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.register_profile("explore", settings.get_profile("seeded"), derandomize=False, max_examples=9)
+settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):

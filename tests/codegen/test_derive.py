@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from random_programs import random_program
+from hypothesis import given
+from random_programs import recipes
 
 import trimtab.codegen as tt
 from trimtab.blocks import Unknown, with_estimator
@@ -11,9 +12,10 @@ from trimtab.codegen.reference import Evaluator
 from trimtab.pipeline import compile_model
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_derivatives_match_finite_differences(seed):
-    program, rng = random_program(3000 + seed), np.random.default_rng(seed)
+@pytest.mark.parametrize("batch", range(10))
+@given(recipes())
+def test_derivatives_match_finite_differences(batch, recipe):
+    program, rng = recipe.program(), np.random.default_rng(recipe.seed)
     step = program.step
     output, box = concat(list(step.outputs.values())), step.box
     weights, point = rng.normal(size=output.size), rng.uniform(*box)

@@ -1,10 +1,15 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
-from random_programs import random_program
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from random_programs import JUMPING_FEEDBACKS, SLOW_FEEDBACKS, one_of, recipes
 from support import STRICT, UBSAN, UNIT, analysed, lowered_to, mlp, on_host
 
 from trimtab.codegen import read_onnx, to_onnx
 from trimtab.codegen.emit import emit
+from trimtab.codegen.lowered.exact import Exact
 from trimtab.codegen.onnx_io.model_file import metadata_of
 from trimtab.codegen.reference import Reference
 from trimtab.codegen.sampling import uniform_with_corners
@@ -16,25 +21,51 @@ from trimtab.pipeline.tables import check_tables
 from trimtab.runtime.emulator import Image
 from trimtab.runtime.runners import EmulatedRunner
 
-SEEDS = range(28)
+# Few examples for each of many tests: after the tenth, hypothesis mostly draws near copies.
+BATCHES = range(6)
+PRECISIONS = ["int16", "int32", "float32"]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_the_c_equals_the_exact_reference_and_is_clean_under_ubsan(seed):
-    analysis, target = analysed(random_program(seed, jumps=True)), list(TARGETS)[seed % len(TARGETS)]
-    some = {name for name in analysis.layers.names if np.random.default_rng([seed, len(name)]).random() < 0.5}
-    lowered = lowered_to(analysis, ["int16", "int32", "float32", some][seed % 4], target, favour_size=seed % 5 == 0)
+@pytest.mark.parametrize("target", TARGETS)
+@given(recipes(jumps=True), one_of([*PRECISIONS, "mixed"]), one_of([False, False, False, True]))
+def test_the_c_equals_the_exact_reference_and_is_clean_under_ubsan(target, recipe, precision, favour_size):
+    check_c(recipe, target, precision, favour_size)
+
+
+@pytest.mark.parametrize(
+    ("learner", "target", "precision"),
+    [
+        ("momentum", "cortex-m4f", "int16"),
+        ("ekf", "cortex-m0plus", "int16"),
+        pytest.param("ekf", "cortex-m7", "float32", marks=pytest.mark.slow),
+        pytest.param("window", "rv32imac", "mixed", marks=pytest.mark.slow),
+    ],
+)
+@settings(max_examples=settings().max_examples // 3)
+@given(data=st.data())
+def test_so_does_the_c_of_a_learner(learner, target, precision, data):
+    recipe = data.draw(recipes(learners=[learner], max_steps=2))
+    check_c(recipe, target, precision, favour_size=False)
+
+
+def check_c(recipe, target, precision, favour_size):
+    with patch("trimtab.codegen.calibrate.EFFORT", 0):  # the C must be exact on rough ranges too
+        analysis = analysed(recipe.program())
+    rng = np.random.default_rng(recipe.seed)
+    some = {name for name in analysis.layers.names if rng.random() < 0.5}
+    lowered = lowered_to(analysis, some if precision == "mixed" else precision, target, favour_size=favour_size)
     assert check_tables(lowered, emit(lowered, "net")["net.c"]).passed
-    script = exercise(lowered, seed)
+    script = exercise(lowered, recipe.seed)
     assert first_difference(on_host(lowered, *UBSAN, *STRICT), script) is None
     if target != "generic":
         image = Image.link(target, emit(lowered, "net"), [f"net_{name}" for name in lowered.functions])
         assert first_difference(EmulatedRunner(lowered, "net", image), script) is None
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_each_precision_stays_near_float64_without_saturating(seed):
-    analysis = analysed(random_program(1000 + seed))
+@pytest.mark.parametrize("batch", BATCHES)
+@given(recipes())
+def test_each_precision_stays_near_float64_without_saturating(batch, recipe):
+    analysis = analysed(recipe.program())
     trial = Trial(analysis, 30, None)
     for precision, allowed in ("int16", 1e-2), ("int32", 5e-5), ("float32", 5e-5):
         errors = trial.measure(lowered := lowered_to(analysis, precision))
@@ -43,9 +74,34 @@ def test_each_precision_stays_near_float64_without_saturating(seed):
         assert errors.saturated == 0, precision
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_an_export_agrees_with_onnxruntime_and_reads_back(seed):
-    program = random_program(2000 + seed, jumps=True)
+@pytest.mark.parametrize("feedback", SLOW_FEEDBACKS)
+@settings(max_examples=settings().max_examples // 3)
+@given(data=st.data())
+def test_a_slow_state_loses_no_increment_however_small(feedback, data):
+    recipe, steps = data.draw(recipes(feedbacks=[feedback], max_steps=2)), 100
+    analysis = analysed(recipe.program())
+    points = np.random.default_rng(recipe.seed).uniform(*analysis.source.step.box, (16, recipe.inputs))
+    reference = Reference(analysis.source)
+    for _ in range(steps):
+        reference.call("step", points)
+    (expected,) = reference.state.values()
+    for precision in PRECISIONS:
+        exact = Exact(lowered := lowered_to(analysis, precision))
+        codes, _ = exact.call("encode", points.astype(np.float32))
+        for _ in range(steps):
+            exact.call("step", codes)
+        (state,) = (buffer for buffer in lowered.buffers("state") if buffer.signal == "s")
+        scale, offset = lowered.grids["s"]
+        errors = np.abs(exact.memory[state] * scale + offset - expected).max(axis=1)
+        resolution = 2.0**-24 if precision == "float32" else 2.0**-26
+        # A lane whose comparison is near a tie may take the other branch.
+        assert np.sort(errors)[-3 if feedback in JUMPING_FEEDBACKS else -1] < 0.01 * steps * recipe.rate + resolution
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@given(recipes(jumps=True))
+def test_an_export_agrees_with_onnxruntime_and_reads_back(batch, recipe):
+    program = recipe.program()
     model = to_onnx(program)
     assert check_import(program, model, metadata_of(model)["entries"])["against"] == "onnxruntime"
     original, copy = Reference(program), Reference(read_onnx(model))
