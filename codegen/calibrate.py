@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -232,15 +232,22 @@ class _Search:
         corners = self._likely_corners(points)
         near = np.vstack([self.centres, near])
         self._sweep(near, self._weights())
-        for k in range(8 if self.learned else 0):
-            self._sweep(np.vstack([points[k::8], corners[:: 1 + len(corners) // 256]]), self._weights(LEARNED_SHARE))
+        for k, weights in enumerate(self._learned_weights()):
+            self._sweep(np.vstack([points[k::8], corners[:: 1 + len(corners) // 256]]), weights)
         return np.vstack([corners, self._ascend([np.vstack([points, corners]), near])])[:, : self.arguments]
 
-    def _weights(self, share: float = 0.0) -> dict[Node, Array]:
-        return {
-            node: (node.data.initial + share * node.data.range.radius * self.rng.uniform(-1, 1, node.size))[None]
-            for node in self.learned
-        }
+    def _weights(self) -> dict[Node, Array]:
+        return {node: node.data.initial[None] for node in self.learned}
+
+    def _learned_weights(self) -> Iterator[dict[Node, Array]]:
+        """In opposite pairs, and first with each bias at its full share: chance must leave each row room to learn."""
+        for pair in range(4 if self.learned else 0):
+            moves = {node: self.rng.uniform(-1, 1, node.size) for node in self.learned}
+            for layer in (node for node in self.entry.nodes if node.operation is op.LEARNED_DENSE and not pair):
+                if layer.operands[1] in moves:
+                    moves[layer.operands[1]].reshape(layer.size, -1)[:, -1] = self.rng.choice([-1, 1], layer.size)
+            for share in LEARNED_SHARE, -LEARNED_SHARE:
+                yield {n: (n.data.initial + share * n.data.range.radius * move)[None] for n, move in moves.items()}
 
     def _keep_samples(self, points: Array) -> None:
         fed = {node.operands[0] for node in self.entry.nodes if node.operation is op.DENSE}
