@@ -27,6 +27,7 @@ EFFORT = 4e9  # multiply-adds for sampling
 ASCENT_EFFORT = 6e8  # and for each step of the ascent, on a program without state
 LONG_RUN_EFFORT, CALL_EFFORT = 5e8, 2000  # a call into NumPy takes as long as so many multiply-adds
 MAX_OBSERVED_STEPS = 1000
+CACHED_VALUES = 2**18  # in a batch of the ascent
 STARTS = 4  # of the ascent to each extreme, if the effort allows
 
 _SEARCHED_ROLES = ("state", "learner", "estimate")
@@ -85,6 +86,16 @@ class Calibration:
             assert node.operation.bounds
             self.limits[node] = node.operation.bounds(node, *map(self.range_of, node.operands))
         return self.limits[node]
+
+    def is_exceeded(self, entry: Entry, points: Array) -> bool:
+        """Whether any value leaves its limits at these arguments of an entry without state."""
+        other = Calibration()
+        for start in range(0, len(points), 256):
+            Evaluator(entry)(points[start : start + 256], {}, other.observe)
+        pairs = ((self.limits[node], seen) for node, seen in other.seen.items() if node in self.limits)
+        return any(
+            np.any(seen.hull(limits).radius > 1.001 * limits.radius + 1e-6 * seen.magnitude) for limits, seen in pairs
+        )
 
     def observe(self, node: Node, values: Array) -> None:
         now = Interval(values.min(axis=0), values.max(axis=0))
@@ -219,8 +230,8 @@ class _Search:
             candidates = dict.fromkeys(poles)
         fixed = (op.VARIABLE, op.CONSTANT, op.LOOP, op.CARRIED)
         self.watched = [node for node in candidates if node.operation not in fixed]
-        self.strides = np.geomspace(1, 1e-7, 96) if poles else np.geomspace(1, 0.05, 12 if states else 32)
-        self.ascents = self.lanes // 4 if states else int(np.clip(ASCENT_EFFORT / work(self.entry), 64, 6000))
+        self.strides = np.geomspace(1, 1e-7, 64) if poles else np.geomspace(1, 0.05, 12 if states else 32)
+        self.ascents = self.lanes // 4 if states else int(np.clip(ASCENT_EFFORT / work(self.entry), 64, self.lanes))
         self.centres = sensitive_points(self.entry, self.box, self._weights(), rng)
 
     def run(self, recorded: Array | None) -> Array:
@@ -304,7 +315,9 @@ class _Search:
         order = self.rng.permutation(len(goals))
         lanes = np.concatenate([order + k * len(goals) for k in range(STARTS)])[: self.ascents]
         points, gradient, reached = np.vstack(starts), Gradient(self.entry, objective, weights), []
-        for batch in np.array_split(lanes, -(-len(lanes) // min(self.chunk, 256))):
+        for batch in np.array_split(
+            lanes, -(-len(lanes) // int(np.clip(CACHED_VALUES / objective.size, 16, self.chunk)))
+        ):
             side, element = np.divmod(goals[batch % len(goals)], objective.size)
             seeds = np.zeros((len(batch), objective.size))
             seeds[np.arange(len(batch)), element] = 2 * side - 1

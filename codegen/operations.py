@@ -54,7 +54,7 @@ def make(operation: Operation, operands: Sequence[Node], size: int | None = None
 
 def side_by_side(arrays: Sequence[Array]) -> Array:
     lanes = max(len(array) for array in arrays)
-    return np.concatenate([np.broadcast_to(array, (lanes, array.shape[1])) for array in arrays], axis=1)
+    return np.concatenate([array if len(array) == lanes else array.repeat(lanes, 0) for array in arrays], axis=1)
 
 
 def _scatter_add(values: Node, positions: Array, size: int) -> Node:

@@ -116,16 +116,13 @@ class PrecisionSearch:
         return choice
 
     def _recalibrated(self) -> Analysis | None:
-        program, before = self.analysis.program, self.analysis.calibration
+        """None if it is rounding that saturates, and no value of the model itself."""
+        program, before, inputs = self.analysis.program, self.analysis.calibration, self.trial.samples("step")[0]
         self._recalibrations += 1
-        if self.analysis.is_sound or self._recalibrations > MAX_RECALIBRATIONS:
+        if self._recalibrations > MAX_RECALIBRATIONS or not before.is_exceeded(program.step, inputs):
             return None
-        after = calibrate(program, recorded=self.trial.samples("step")[0], earlier=before)
-        grown = any(
-            np.any(after.seen[node].radius > 1.2 * seen.radius + 1e-9 * seen.magnitude)
-            for node, seen in before.seen.items()
-        )
-        return Analysis(program, replace(after, noise=before.noise).settled(program)) if grown else None
+        after = calibrate(program, recorded=inputs, earlier=before)
+        return Analysis(program, replace(after, noise=before.noise).settled(program))
 
     @cached_property
     def harm(self) -> dict[Group, Errors]:

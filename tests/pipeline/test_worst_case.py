@@ -91,6 +91,16 @@ def test_sound_bounds_hold_every_sample_and_beat_intervals(activation):
     assert np.all(bounds[output].radius < 0.7 * intervals[output].radius)
 
 
+def test_an_extreme_that_only_the_search_finds_widens_the_ranges(monkeypatch):
+    """Without its ascent, calibration misses a narrow peak."""
+    monkeypatch.setattr("trimtab.codegen.calibrate._Search._ascend", lambda self, pools: pools[0][:0])
+    x = tt.input("x", 4, low=-1, high=1)
+    peak = 1 / (0.002 + tt.sum((x - 0.37) * (x - 0.37)))
+    build = compile_model(tt.program([x], {"y": peak}))
+    outputs, status = build.host().call("step", np.full(4, 0.37))
+    assert not status and outputs[0] == pytest.approx(500, rel=1e-3)
+
+
 def direction():
     """The small number in the divisor makes interval bounds a hundred million times too large."""
     rate = tt.input("rate", 3, low=-2, high=2)
