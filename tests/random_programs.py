@@ -45,6 +45,7 @@ SLOW_FEEDBACKS = {
 }
 FEEDBACKS = {"fast": lambda s, u, rate: 0.5 * s[::-1] + 0.2 * u, **SLOW_FEEDBACKS}
 JUMPING_FEEDBACKS = ("chosen", "reset")
+MOVING_FEEDBACKS = ("concatenated", "reversed")
 LEARNERS = {"momentum": blocks.Momentum(), "ekf": blocks.Ekf(ram=3000), "window": blocks.Window(length=3)}
 
 

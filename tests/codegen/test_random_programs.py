@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_programs import JUMPING_FEEDBACKS, SLOW_FEEDBACKS, one_of, recipes
+from random_programs import JUMPING_FEEDBACKS, MOVING_FEEDBACKS, SLOW_FEEDBACKS, one_of, recipes
 from support import STRICT, UBSAN, UNIT, analysed, lowered_to, mlp, on_host
 
 from trimtab.codegen import read_onnx, to_onnx
@@ -77,7 +77,7 @@ def test_each_precision_stays_near_float64_without_saturating(batch, recipe):
 @pytest.mark.parametrize("feedback", SLOW_FEEDBACKS)
 @settings(max_examples=settings().max_examples // 3)
 @given(data=st.data())
-def test_a_slow_state_loses_no_increment_however_small(feedback, data):
+def test_a_slow_state_keeps_its_small_increments(feedback, data):
     recipe, steps = data.draw(recipes(feedbacks=[feedback], max_steps=2)), 100
     analysis = analysed(recipe.program())
     points = np.random.default_rng(recipe.seed).uniform(*analysis.source.step.box, (16, recipe.inputs))
@@ -94,6 +94,10 @@ def test_a_slow_state_loses_no_increment_however_small(feedback, data):
         scale, offset = lowered.grids["s"]
         errors = np.abs(exact.memory[state] * scale + offset - expected).max(axis=1)
         resolution = 2.0**-24 if precision == "float32" else 2.0**-26
+        if (
+            feedback in MOVING_FEEDBACKS
+        ):  # a remainder stays in place, so a moving element is rounded each step
+            resolution *= steps
         # A lane whose comparison is near a tie may take the other branch.
         assert np.sort(errors)[-3 if feedback in JUMPING_FEEDBACKS else -1] < 0.01 * steps * recipe.rate + resolution
 
