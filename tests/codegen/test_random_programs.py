@@ -94,9 +94,7 @@ def test_a_slow_state_keeps_its_small_increments(feedback, data):
         scale, offset = lowered.grids["s"]
         errors = np.abs(exact.memory[state] * scale + offset - expected).max(axis=1)
         resolution = 2.0**-24 if precision == "float32" else 2.0**-26
-        if (
-            feedback in MOVING_FEEDBACKS
-        ):  # a remainder stays in place, so a moving element is rounded each step
+        if feedback in MOVING_FEEDBACKS:  # a remainder stays in place, so a moving element is rounded each step
             resolution *= steps
         # A lane whose comparison is near a tie may take the other branch.
         assert np.sort(errors)[-3 if feedback in JUMPING_FEEDBACKS else -1] < 0.01 * steps * recipe.rate + resolution
