@@ -7,8 +7,8 @@ from dataclasses import replace
 from ..codegen import Value, clip, maximum, where
 from ..codegen import operations as op
 from ..codegen.calibrate import LEARNED_SHARE
+from ..codegen.entries import variable
 from ..codegen.graph import Interval, Node
-from ..codegen.programs import variable
 from .evidence import Evidence
 from .learnable import Learnable
 from .lesson import Steps

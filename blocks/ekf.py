@@ -10,9 +10,9 @@ import numpy as np
 from ..codegen import InputError, Value, concatenate, switch, where
 from ..codegen import operations as op
 from ..codegen.builder import lift
+from ..codegen.entries import Signal, variable
 from ..codegen.graph import Array, Node
 from ..codegen.kalman import Measurement, kalman_update
-from ..codegen.programs import Signal, variable
 from .learnable import Learnable
 from .learner import Learner
 from .lesson import Lesson, Steps

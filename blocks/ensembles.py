@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import codegen as tt
 from ..codegen import InputError, Program, Value
-from ..codegen.programs import Signal, variable
+from ..codegen.entries import Signal, variable
 
 CHOICE = "expert"
 

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from ..codegen import InputError, Program, named
 from ..codegen import operations as op
 from ..codegen.calling import substituted
+from ..codegen.entries import Entry, Signal, variable
 from ..codegen.graph import Array, Interval, Node, schedule
 from ..codegen.kalman import Measurement, Transition, fixed, floating, kalman_predict, kalman_update
-from ..codegen.programs import Entry, Signal, variable
 from .arguments import figures, looked_up
 from .jacobian_bounds import bounded_rows
 from .plant_model import PlantModel

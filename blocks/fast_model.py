@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from ..codegen import InputError, Program, Value, clip, concatenate, input, maximum
 from ..codegen import operations as op
+from ..codegen.entries import Entry, Signal, variable
 from ..codegen.graph import Array, Interval
-from ..codegen.programs import Entry, Signal, variable
 from .plant_model import OperatingPoint, PlantModel
 from .realisation import Realisation
 from .signals import as_input, part, trained_range

@@ -13,8 +13,8 @@ from ..codegen import operations as op
 from ..codegen.calibrate import Calibration
 from ..codegen.curves import CURVE
 from ..codegen.derive import pull_back
+from ..codegen.entries import Entry, Signal, variable
 from ..codegen.graph import Interval, Node, schedule, users_of
-from ..codegen.programs import Entry, Signal, variable
 
 DEFAULT_REACH = 4.0  # an output with no declared range may move this many times as far as it does now
 BOUND_IN_DEVIATIONS = 4.0  # a power of two, so that in integers a correction adds without bias

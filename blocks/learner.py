@@ -11,8 +11,8 @@ import numpy as np
 from ..codegen import InputError, Program, Value, clip, maximum, named
 from ..codegen import operations as op
 from ..codegen.calibrate import Calibration, calibrate
+from ..codegen.entries import Entry, Signal, variable
 from ..codegen.graph import Array, Interval, Node
-from ..codegen.programs import Entry, Signal, variable
 from .candidate import Candidate
 from .evidence import Evidence, Guard
 from .learnable import Learnable, learnable_layers, make_learnable

@@ -9,9 +9,9 @@ import numpy as np
 from .. import codegen as tt
 from ..codegen import InputError, Value
 from ..codegen import operations as op
+from ..codegen.entries import Signal, variable
 from ..codegen.graph import Interval
 from ..codegen.kalman import Measurement, kalman_update
-from ..codegen.programs import Signal, variable
 from .ekf import check_drift
 from .learner import Learner
 from .lesson import Lesson, Steps

@@ -11,8 +11,8 @@ import numpy as np
 from ..codegen import Value, concatenate
 from ..codegen import operations as op
 from ..codegen.derive import pull_back
+from ..codegen.entries import Entry, Signal
 from ..codegen.graph import Array, Interval, Node
-from ..codegen.programs import Entry, Signal
 from ..codegen.reference import Evaluator
 from .evidence import Evidence
 from .learnable import Learnable

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..codegen import Value, state, where
+from ..codegen.entries import Signal, variable
 from ..codegen.graph import Array, Interval
-from ..codegen.programs import Signal, variable
 
 
 def kept_within(name: str, reach: Interval) -> Value:

@@ -12,8 +12,8 @@ from ..codegen import InputError, Value
 from ..codegen import operations as op
 from ..codegen.builder import lift
 from ..codegen.calibrate import Calibration
+from ..codegen.entries import Entry, Signal, variable
 from ..codegen.graph import Interval
-from ..codegen.programs import Entry, Signal, variable
 from .ekf import Ekf, check_drift
 from .learnable import Learnable
 from .learner import learning_entry

@@ -11,8 +11,8 @@ import numpy as np
 from .. import codegen as tt
 from ..codegen import InputError, Program, Turn, Value
 from ..codegen.builder import lift
+from ..codegen.entries import Entry, Signal, variable
 from ..codegen.graph import Array, Interval
-from ..codegen.programs import Entry, Signal, variable
 from .arguments import figures
 from .bounded_step import LARGEST_SLOPE, repeated
 from .memory import kept_within

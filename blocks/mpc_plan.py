@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from .. import codegen as tt
 from ..codegen import InputError, Value
+from ..codegen.entries import Signal
 from ..codegen.graph import Array, Interval
-from ..codegen.programs import Signal
 from .arguments import figures
 from .bounded_step import Limits, bounded_step
 from .signals import trained_range

@@ -11,8 +11,8 @@ import numpy as np
 from .. import codegen as tt
 from ..codegen import InputError, Program, Value
 from ..codegen.builder import lift
+from ..codegen.entries import Entry
 from ..codegen.graph import Array, Interval
-from ..codegen.programs import Entry
 from ..codegen.reference import Reference
 from .arguments import figures, range_of
 from .lqi import ScheduledLqi

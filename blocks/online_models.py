@@ -16,9 +16,9 @@ from .. import codegen as tt
 from ..codegen import InputError, Program, Value
 from ..codegen import operations as op
 from ..codegen.calibrate import Calibration
+from ..codegen.entries import Entry, Signal, variable
 from ..codegen.graph import Interval, schedule
 from ..codegen.kalman.settings import triangle
-from ..codegen.programs import Entry, Signal, variable
 from .arguments import figures, range_of
 from .learnable import BOUND_IN_DEVIATIONS, Learnable
 from .learner import Learner, checked_noise, learning_entry, with_learner

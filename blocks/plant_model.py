@@ -17,8 +17,8 @@ from ..codegen import operations as op
 from ..codegen.builder import Operand, lift
 from ..codegen.calibrate import Calibration, calibrate
 from ..codegen.calling import substituted
+from ..codegen.entries import Signal
 from ..codegen.graph import Array, Interval, Node, schedule
-from ..codegen.programs import Signal
 from ..codegen.reference import Evaluator
 from ..codegen.simplify import simplify
 from .arguments import figures, looked_up

@@ -12,9 +12,9 @@ import onnx
 
 from .. import codegen as tt
 from ..codegen import InputError, Program, Value
+from ..codegen.entries import Signal, variable
 from ..codegen.graph import Array, Interval
 from ..codegen.onnx_io.model_file import metadata_of
-from ..codegen.programs import Signal, variable
 from .trim import Trim
 
 Ranges = Mapping[str, Mapping[str, Any]]

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..codegen import InputError, Program, Value
 from ..codegen import operations as op
+from ..codegen.entries import Signal, variable
 from ..codegen.graph import Array, Interval, Node
-from ..codegen.programs import Signal, variable
 
 
 def trained_range(signal: Signal) -> Interval:

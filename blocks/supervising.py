@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from .. import codegen as tt
 from ..codegen import InputError, Program, Value
-from ..codegen.programs import variable
+from ..codegen.entries import variable
 from .arguments import figures, range_of
 
 LOWEST_VALID = 2.0**-10  # of a sensor's range, above its low end

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from .. import codegen as tt
 from ..codegen import InputError, Program, Value
+from ..codegen.entries import Signal
 from ..codegen.graph import Array, Interval
-from ..codegen.programs import Signal
 from .memory import kept_within
 from .reference_model import ReferenceModel
 

@@ -17,8 +17,8 @@ from ..codegen import InputError, Program, Value
 from ..codegen import operations as op
 from ..codegen.calibrate import Calibration
 from ..codegen.calling import substituted
+from ..codegen.entries import Entry, Signal, variable
 from ..codegen.graph import Interval
-from ..codegen.programs import Entry, Signal, variable
 from .arguments import figures
 from .evidence import Guard
 from .learnable import BOUND_IN_DEVIATIONS, Learnable

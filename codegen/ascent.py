@@ -10,8 +10,8 @@ import numpy as np
 from . import operations as op
 from .curves import CURVE
 from .derive import pull_back
+from .entries import Entry, Signal, variable
 from .graph import Array, Interval, Node
-from .programs import Entry, Signal, variable
 from .reference import Evaluator
 
 MAX_PROBED_INPUTS = 1024

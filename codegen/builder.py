@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 
 from . import curves
 from . import operations as op
+from .entries import Entry, Signal, variable
 from .errors import InputError
 from .graph import Array, Loop, Node
-from .programs import Entry, Program, Signal, variable
+from .programs import Program
 
 Operand: TypeAlias = "Value | ArrayLike"
 MOST_UNROLLED_ROWS = 2

@@ -14,10 +14,11 @@ from . import sampling
 from .ascent import Gradient, ascended, computing, differentiable, sensitive_points
 from .curves import CURVE
 from .dynamics import Dynamics, OperatingPoints, State, analyse_dynamics
+from .entries import LARGEST_MAGNITUDE, Entry
 from .errors import InputError
 from .graph import Array, Interval, Node
 from .limits import MARGIN, NOISE, follows_operands, reading_weights, settle_limits, singularity
-from .programs import LARGEST_MAGNITUDE, Entry, Program
+from .programs import Program
 from .reference import Evaluator, Reference
 from .relaxation import sound_bounds
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from .entries import Entry
 from .graph import Array, Loop, Node, level, schedule
 from .operations import LOOP, WINDOW, side_by_side, spans
-from .programs import Entry, Program
+from .programs import Program
 
 Observer = Callable[[Node, Array], None]
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from . import operations as op
 from .curves import CURVE, SIGMOID, SILU
+from .entries import Entry
 from .graph import Node, named, users_of
-from .programs import Entry, Program
+from .programs import Program
 
 MAX_ROUNDS = 12
 

@@ -7,8 +7,8 @@ from collections.abc import Collection
 import numpy as np
 
 from . import operations as op
+from .entries import Entry
 from .graph import Node, dependents, named, schedule
-from .programs import Entry
 
 
 def unrolled(entry: Entry) -> Entry:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from . import operations as op
+from .entries import Entry
 from .graph import Node
 from .indexing import INDEXED
-
-if TYPE_CHECKING:
-    from .programs import Entry
 
 _KEEPS_WHOLE = (op.TAKE, op.CONCAT, op.WINDOW, op.MAXIMUM, op.MINIMUM, op.ADD, op.MULTIPLY, op.ROW_SUM, op.ROW_MAX)
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from ..codegen import InputError, Status, sampling
 from ..codegen.calibrate import as_runs, work
 from ..codegen.emit import emit
+from ..codegen.entries import Entry
 from ..codegen.graph import Array, Interval, Node
 from ..codegen.lower import Analysis
 from ..codegen.lowered.exact import Exact
 from ..codegen.lowered.statements import Lowered
-from ..codegen.programs import Entry
 from ..codegen.reference import Reference
 from ..runtime.runners import HostRunner
 from .tolerance import Tolerance

@@ -12,9 +12,9 @@ import onnx
 
 from ..codegen import CheckError, InputError, Program
 from ..codegen.calibrate import work
+from ..codegen.entries import Entry, Signal
 from ..codegen.graph import Array
 from ..codegen.operations import spans
-from ..codegen.programs import Entry, Signal
 from ..codegen.reference import Evaluator, Reference
 from ..codegen.sampling import uniform_with_corners
 

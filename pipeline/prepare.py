@@ -14,11 +14,11 @@ from ..blocks import learner_from, with_learner
 from ..blocks.trim import LAYER, Trim, with_trim
 from ..codegen import InputError, Program, load_model, to_onnx
 from ..codegen.calibrate import Calibration, calibrate, settled_states
+from ..codegen.entries import Entry, Signal
 from ..codegen.graph import Array
 from ..codegen.lower import Analysis
 from ..codegen.onnx_io import OnnxReader, Reading
 from ..codegen.onnx_io.model_file import metadata_of
-from ..codegen.programs import Entry, Signal
 from ..codegen.prune import without_dead_neurons
 from ..codegen.sampling import HORIZON
 from ..codegen.simplify import simplify

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..codegen import InputError
+from ..codegen.entries import Signal
 from ..codegen.graph import Array, Interval
 from ..codegen.lowered.statements import Port
-from ..codegen.programs import Signal
 
 Method = Literal["as listed", "by name", "in order"]  # how the columns were chosen
 

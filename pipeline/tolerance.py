@@ -10,8 +10,8 @@ from typing import TypeAlias
 import numpy as np
 
 from ..codegen import InputError
+from ..codegen.entries import Signal
 from ..codegen.graph import Array
-from ..codegen.programs import Signal
 
 DEFAULT_TOLERANCE = 0.001
 

@@ -13,9 +13,9 @@ import numpy as np
 from ..codegen import operations as op
 from ..codegen.ascent import Gradient, ascended, differentiable
 from ..codegen.calibrate import CALL_EFFORT, repeats, work
+from ..codegen.entries import Entry, Signal, variable
 from ..codegen.graph import Array, Interval, Node
 from ..codegen.lowered.statements import Lowered
-from ..codegen.programs import Entry, Signal, variable
 from ..runtime.runners import HostRunner
 from .accuracy import CHUNK, Script, Trial, saturations
 

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ..graph import Array, Interval, Node
 from ..lowered.scalar import INT32_MAX, apply, load, shifted
 from ..lowered.statements import Expr
+from .base import Lowering
 from .formats import WIDE_BITS, Coded, Want
-from .sums import Scaled, Summand, accumulate, finest_step
-
-if TYPE_CHECKING:
-    from .fixed import FixedLowering
-    from .floating import FloatLowering
+from .sums import Linear, Scaled, Summand, accumulate, finest_step
 
 INCREMENT_BITS = 30
 
 
-def fixed_sum(lowering: FixedLowering, node: Node, scale: Array) -> Expr:
+def fixed_sum(lowering: Lowering, node: Node, increment: Linear, scale: Array) -> Expr:
     """In steps of `scale`. The increment is counted in finer ones, and its low bits stay behind."""
-    increment, *terms = node.operands
-    summands, constant = lowering.linear(increment, np.ones(node.size), wide=True)
-    summands = [_from_zero(summand) for summand in summands]
+    terms, constant = node.operands[1:], increment.constant
+    summands = [_from_zero(summand) for summand in increment.summands]
     finer = np.zeros(node.size, np.int64)
     if terms:
         total = constant + sum(summand.constant for summand in summands)
@@ -55,9 +49,8 @@ def _from_zero(summand: Summand) -> Summand:
     return Scaled(Coded(moved, scale * 2**drop, rest), summand.coefficient, True, summand.op)
 
 
-def float_sum(lowering: FloatLowering, node: Node) -> Expr:
+def float_sum(lowering: Lowering, node: Node, increment: Expr, *values: Expr) -> Expr:
     """Compensated summation (Kahan's, with Knuth's exact sum for the further terms)."""
-    increment, *values = map(lowering.real, node.operands)
     if not values:
         return increment
     writer, label = lowering.writer, lowering.layer(node)

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..entries import Entry, Signal
 from ..graph import Interval, Node
 from ..layers import INPUTS, OUTPUTS
 from ..lowered.scalar import INT32_MAX, apply
 from ..lowered.statements import WEIGHTS, Buffer, Call, Expr, Function, Lowered, Port, Publish, Ref, Require, Unfrozen
 from ..operations import DENSE, spans
-from ..programs import Entry, Signal
 from ..targets import Target
 from . import indexed, learned, ports
 from .context import Analysis, Context
@@ -20,7 +20,7 @@ from .fixed import NARROW, WIDE, FixedLowering
 from .floating import FloatLowering
 from .formats import HEADROOM, Coded, Format, Want
 from .sharing import Sharing, acquiring
-from .walk import Lowering
+from .walk import Walk
 from .writer import Writer
 
 
@@ -79,7 +79,7 @@ class _Assembler:
         whole = state in self.context.analysis.whole
         return Format.integer(self.limits(state), WIDE if "int32" in dtypes else NARROW, whole, declared)
 
-    def _lowering(self, writer: Writer, roots: Sequence[Node], learning: bool) -> Lowering:
+    def _lowering(self, writer: Writer, roots: Sequence[Node], learning: bool) -> Walk:
         real = self.context.adaptive_dtype == "float32" if learning else self.context.wide is None
         lowering = (FloatLowering if real else FixedLowering)(self.context, writer, roots, learning)
         copies = self._sharing.read_by(writer.name) if writer.name in self.program.entries else {}
@@ -145,7 +145,7 @@ class _Assembler:
         if outputs and decoder:
             self.functions[decoder] = ports.decoder(decoder, outputs)
 
-    def _argument(self, lowering: Lowering, name: str, nodes: Sequence[Node], edge: Port) -> Buffer:
+    def _argument(self, lowering: Walk, name: str, nodes: Sequence[Node], edge: Port) -> Buffer:
         buffer = Buffer(name, edge.dtype, len(edge.scale), "argument")
         required = sum(node.size for node in nodes if not node.data.optional)  # these come first
         if required:
@@ -162,7 +162,7 @@ class _Assembler:
                 lowering.writer.spill(INPUTS, _flagged_outside(whole.at(positions), node.data.trained))
         return buffer
 
-    def _outputs(self, lowering: Lowering, entry: Entry) -> tuple[Port, list[tuple[str, Ref, Expr]]]:
+    def _outputs(self, lowering: Walk, entry: Entry) -> tuple[Port, list[tuple[str, Ref, Expr]]]:
         dtype, nodes = self.context.dtype(OUTPUTS), list(entry.outputs.values())
         pieces = [self._output(lowering, signal, node, dtype) for signal, node in entry.outputs.items()]
         out = Buffer("out", dtype, sum(node.size for node in nodes), "result").whole
@@ -173,7 +173,7 @@ class _Assembler:
         error = np.hstack([ports.decoded_error(piece) for piece in pieces])
         return replace(ports.port(list(entry.outputs), held, values), error=error), writes
 
-    def _output(self, lowering: Lowering, signal: Signal, node: Node, dtype: str) -> Coded:
+    def _output(self, lowering: Walk, signal: Signal, node: Node, dtype: str) -> Coded:
         if dtype == "float32":
             return Coded.plain(lowering.convert(node, Format.real(node.size, signal.range, declared=True)))
         # With no offset zero has a code, and a layer's bias puts it there for nothing.

@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ..entries import Signal
 from ..graph import Array, Interval
 from ..kalman import Measurement
 from ..lowered.statements import Buffer, Meaning
-from ..programs import Program, Signal
+from ..programs import Program
 from ..reference import Reference
 
 PROBES, PROBE_CALLS = 32, 4

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,20 +19,15 @@ from . import fixed_curves
 from .accumulators import fixed_sum
 from .formats import NARROW_BITS, SMALLEST_SCALE, WIDE_BITS, Coded, Format, Want, grid
 from .products import summed_products
-from .sums import CAPACITY, FixedLayer, LearnedLayer, Scaled, Summand, accumulate
-from .walk import Lowering
+from .sums import CAPACITY, FixedLayer, LearnedLayer, Linear, Scaled, Summand, accumulate
+from .walk import Walk
 
 LAYERS = (op.DENSE, op.LEARNED_DENSE)
 WIDEST_TABLED_RECTIFIER = 8.0
 NARROW, WIDE = Want(NARROW_BITS), Want(WIDE_BITS, slack=1)
 
 
-class Linear(NamedTuple):
-    summands: list[Summand]
-    constant: Array
-
-
-class FixedLowering(Lowering):
+class FixedLowering(Walk):
     @property
     def high_word(self) -> str:
         """Learners and integrators add up their results for ever, so products that always rounded down would creep."""
@@ -55,9 +49,10 @@ class FixedLowering(Lowering):
         if node.operation not in (ACCUMULATE, *CHOICES):
             return self.hold(node, WIDE)
         (scale, top), nothing = self.context.loop_grid(node), np.zeros(node.size)
-        code = (
-            fixed_sum(self, node, scale) if node.operation is ACCUMULATE else self._at(node, scale, nothing, False)[0]
-        )
+        if node.operation is ACCUMULATE:
+            code = fixed_sum(self, node, self._linear(node.operands[0], np.ones(node.size), wide=True), scale)
+        else:
+            code, _ = self._at(node, scale, nothing, flexible=False)
         return self.stored(node, Coded(apply("saturate", code, -top, top), scale, nothing), "int32")
 
     def is_whole(self, node: Node) -> bool:
@@ -170,19 +165,19 @@ class FixedLowering(Lowering):
                 truth, _ = self._at(condition[0], np.ones(node.size), np.zeros(node.size), False)
                 return apply("select", truth, first, second), scale
             return apply(node.operation.name, first, second).off_by(np.maximum(first.error, second.error)), scale
-        summands, constant = self.linear(node, np.ones(node.size), wide or self.is_wide(node))
+        summands, constant = self._linear(node, np.ones(node.size), wide or self.is_wide(node))
         return accumulate(summands, constant - offset, scale, flexible)
 
-    def linear(self, node: Node, coefficient: Array, wide: bool) -> Linear:
+    def _linear(self, node: Node, coefficient: Array, wide: bool) -> Linear:
         """coefficient * node as a sum of terms, looking through the additions that are not stored."""
         operation, nothing = None if node in self.held else node.operation, np.zeros(node.size)
         if operation is op.CONSTANT:
             return Linear([], coefficient * node.data)
         if operation is op.ADD:
-            a, b = (self.linear(operand, coefficient, wide) for operand in node.operands)
+            a, b = (self._linear(operand, coefficient, wide) for operand in node.operands)
             return Linear(a.summands + b.summands, a.constant + b.constant)
         if operation is op.MULTIPLY and _is_affine(node):
-            return self.linear(node.operands[0], coefficient * node.operands[1].data, wide)
+            return self._linear(node.operands[0], coefficient * node.operands[1].data, wide)
         if operation is op.MULTIPLY:
             return self._product(node, coefficient, wide)
         if operation in LAYERS:
@@ -238,7 +233,7 @@ class FixedLowering(Lowering):
         (a, b), wide = node.operands, self.is_wide(node)
         size = self.limits(a).hull(self.limits(b))
         scale = np.maximum(np.maximum(size.radius, size.magnitude / 16) / 2 ** (21 if wide else 14), SMALLEST_SCALE)
-        left, right = (self.linear(side, np.full(node.size, sign), wide) for side, sign in ((a, 1.0), (b, -1.0)))
+        left, right = (self._linear(side, np.full(node.size, sign), wide) for side, sign in ((a, 1.0), (b, -1.0)))
         scale = np.ones(node.size) if self.is_whole(a) and self.is_whole(b) else scale
         difference, _ = accumulate(left.summands + right.summands, left.constant + right.constant, scale, False)
         return apply(node.operation.name, difference, 0)

@@ -14,13 +14,13 @@ from .accumulators import float_sum
 from .context import split_weights
 from .formats import WIDE_BITS, Coded, Format, Want
 from .tables import FLOAT, Table, mantissa_table, one_period, tabulate
-from .walk import Lowering
+from .walk import Walk
 
 ANY = Want(WIDE_BITS)
 SMALLEST_ARGUMENT = 2.0**-60  # of a power's largest; it limits the table of exponents
 
 
-class FloatLowering(Lowering):
+class FloatLowering(Walk):
     def want_of(self, node: Node) -> Want:
         return ANY
 
@@ -70,7 +70,7 @@ class FloatLowering(Lowering):
             )
             return load(ref, None)
         if operation is ACCUMULATE:
-            return float_sum(self, node)
+            return float_sum(self, node, *map(self.real, operands))
         if operation is CURVE:
             return self._curve(node)
         if operation.jumps:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,10 +12,8 @@ from ..graph import Array, Interval, Node
 from ..indexing import WITH_ROW, row_width
 from ..lowered.scalar import load
 from ..lowered.statements import Ref
+from .base import Lowering
 from .formats import Coded, Format
-
-if TYPE_CHECKING:
-    from .walk import Lowering
 
 INDEX = "chosen"  # the counter's name in C; nothing that it encloses has an index of its own
 

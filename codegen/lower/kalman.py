@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from .. import operations as op
@@ -12,10 +10,8 @@ from ..graph import Array, Interval, Node
 from ..kalman import Transition
 from ..kalman.fixed import CORRECTION_BITS, ONE, Scaling
 from ..lowered.statements import KalmanPredict, KalmanUpdate, Ref
+from .base import Lowering
 from .formats import HEADROOM, Coded, Format
-
-if TYPE_CHECKING:
-    from .walk import Lowering
 
 FEWEST_TRANSITION_BITS = 12
 

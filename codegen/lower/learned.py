@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..entries import Signal
 from ..graph import Interval
 from ..kalman.fixed import CORRECTION_BITS, ONE
 from ..lowered.blob import HEADER_WORDS
 from ..lowered.scalar import literal
 from ..lowered.statements import Buffer, Function, Meaning, Publish, Ref, Transfer
-from ..programs import Signal
 from .blob_identity import blob_identity
 from .context import Context
 from .fixed import WIDE

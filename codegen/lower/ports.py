@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..entries import Signal
 from ..graph import Array, Interval
 from ..lowered.exact import invalid_code
 from ..lowered.scalar import apply, literal, load, rounded
 from ..lowered.statements import Buffer, Function, Port
-from ..programs import Signal
 from .floating import decoded
 from .formats import Coded, Format
 from .writer import Writer

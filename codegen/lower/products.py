@@ -7,17 +7,13 @@ for each distinct row, and not at all for an operand that is held suitably.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ..graph import Array, Interval, Node
 from ..lowered.scalar import apply, load, shifted
+from .base import Lowering
 from .formats import SMALLEST_SCALE, WIDE_BITS, Coded
 from .sums import CAPACITY, HIGH_WORD, Scaled, accumulate
-
-if TYPE_CHECKING:
-    from .walk import Lowering
 
 MOST_WASTE = 64.0  # of the sum's range, for the sake of common scales
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .. import operations as op
+from ..entries import Entry
 from ..graph import Node
 from ..lowered.scalar import load
 from ..lowered.statements import MEMORY, WEIGHTS, Acquire, Buffer, Publish, Ref, Statement, buffers_of
-from ..programs import Entry
 from .context import Context
 from .writer import Writer
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,11 @@ class Summand(ABC):
     @abstractmethod
     def code(self, step: Array, start: Array) -> Expr:
         """start + the term, counted in accumulator steps."""
+
+
+class Linear(NamedTuple):
+    summands: list[Summand]
+    constant: Array
 
 
 def _with_zero(values: Interval) -> Interval:

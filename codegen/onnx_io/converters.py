@@ -13,8 +13,8 @@ import numpy as np
 from .. import builder as tt
 from .. import functions as fn
 from ..builder import Value
+from ..entries import LARGEST_MAGNITUDE
 from ..errors import InputError
-from ..programs import LARGEST_MAGNITUDE
 from .convolution import convolve, pool
 from .node import OnnxNode
 from .recurrent import recurrent

@@ -12,10 +12,11 @@ import onnx
 
 from .. import builder as tt
 from ..builder import Value
+from ..entries import Entry, Role, Signal, variable
 from ..errors import InputError
 from ..graph import Node
 from ..operations import check_size
-from ..programs import Entry, Program, Role, Signal, variable
+from ..programs import Program
 from .interpreter import Interpreter
 from .model_file import check_limits, cut_to, graph_inputs, metadata_of
 

@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 
 from .. import operations as op
 from ..curves import CURVE
+from ..entries import Signal
 from ..graph import Array, Node
 from ..indexing import without_index
-from ..programs import Program, Signal
+from ..programs import Program
 from ..unroll import unrolled
 from .model_file import METADATA_KEY, METADATA_VERSION
 

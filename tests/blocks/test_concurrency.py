@@ -14,8 +14,8 @@ from trimtab.blocks.learnable import make_learnable
 from trimtab.blocks.learner import learning_entry
 from trimtab.codegen import Program, Value
 from trimtab.codegen.calibrate import calibrate
+from trimtab.codegen.entries import Entry
 from trimtab.codegen.operations import DENSE
-from trimtab.codegen.programs import Entry
 from trimtab.pipeline import compile_model
 from trimtab.runtime import cross_compiler, host_compiler
 from trimtab.runtime.emulator import RAM, STACK_TOP

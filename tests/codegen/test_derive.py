@@ -6,8 +6,8 @@ from random_programs import recipes
 import trimtab.codegen as tt
 from trimtab.blocks import Unknown, with_estimator
 from trimtab.codegen.derive import pull_back
+from trimtab.codegen.entries import Entry, Signal
 from trimtab.codegen.operations import concat, constant
-from trimtab.codegen.programs import Entry, Signal
 from trimtab.codegen.reference import Evaluator
 from trimtab.pipeline import compile_model
 
