@@ -36,15 +36,24 @@ def lower(
     An integer layer's weights have the type of its values, unless `weight_formats` gives that layer another.
     """
     context = Context(analysis, target, wide, favour_size, weight_formats or {})
-    assembler = _Assembler(context)
+    assembler = _Assembler(context, favour_size)
     functions = assembler.assemble()
     grids = {state.data.name: (held.scale, held.offset) for state, (_, held) in context.states.items()}
     sample_time = analysis.program.sample_time
-    return Lowered(target.name, assembler.calls, functions, sample_time, favour_size, context.roundings, grids)
+    return Lowered(
+        target.name,
+        assembler.calls,
+        functions,
+        sample_time,
+        favour_size,
+        context.roundings,
+        grids,
+        one_core=assembler.sharing.one_core,
+    )
 
 
 class _Assembler:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, favour_size: bool) -> None:
         self.context, self.program = context, context.analysis.program
         self.limits = context.analysis.calibration.range_of
         self.calls: dict[str, Call] = {}
@@ -55,7 +64,7 @@ class _Assembler:
             held = self._state_format(state)
             buffer = Buffer(f"{state.data.role}_{number}", held.dtype, state.size, "state", signal=state.data.name)
             context.states[state] = buffer.whole, held
-        self._sharing = Sharing(context)
+        self.sharing = Sharing(context, favour_size)
 
     def assemble(self) -> dict[str, Function]:
         # Step comes first: it settles the outputs' format, and the layout of learned weights.
@@ -82,7 +91,7 @@ class _Assembler:
     def _lowering(self, writer: Writer, roots: Sequence[Node], learning: bool) -> Walk:
         real = self.context.adaptive_dtype == "float32" if learning else self.context.wide is None
         lowering = (FloatLowering if real else FixedLowering)(self.context, writer, roots, learning)
-        copies = self._sharing.read_by(writer.name) if writer.name in self.program.entries else {}
+        copies = self.sharing.read_by(writer.name) if writer.name in self.program.entries else {}
         for state, (ref, held) in self.context.states.items():
             lowering.admit(state, held.load(copies.get(state, ref)))
         return lowering
@@ -134,7 +143,7 @@ class _Assembler:
             write()
         if any(state.data.role == "weights" for state in entry.updates):
             writer.body.append(self._publish())
-        writer.body[:] = [*acquiring(writer.body), *writer.body, *self._sharing.publishing(entry.updates)]
+        writer.body[:] = [*acquiring(writer.body), *writer.body, *self.sharing.publishing(entry.updates)]
 
         decoder = f"decode{suffix}" if outputs else None
         self.calls[name] = Call(name, inputs, outputs, tuple(encoders), decoder)
@@ -202,7 +211,7 @@ class _Assembler:
                     held = held._replace(dtype=ref.buffer.dtype, limits=Interval(-top, top))
                 code = lowering.convert(value, held)
                 writer.store("weights", ref, code if flips is None else apply("flip16", code, flips.ravel()))
-            self._sharing.store_copies(writer, WEIGHTS)
+            self.sharing.store_copies(writer, WEIGHTS)
             self._refresh = writer.finish([])
         return Publish("publish", self._refresh)
 
@@ -213,7 +222,7 @@ class _Assembler:
             learned.store_initial(writer, state.data, ref, held)
         if self._refresh or self.context.packings:
             writer.body.append(self._publish())
-        writer.body += self._sharing.publishing(self.context.states)
+        writer.body += self.sharing.publishing(self.context.states)
         return writer.finish([])
 
 

@@ -19,7 +19,7 @@ BACKGROUND = "learn"
 
 
 class Sharing:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, favour_size: bool) -> None:
         self._states = context.states
         entries = context.analysis.program.entries
         background = [entry for name, entry in entries.items() if name == BACKGROUND and entry.learns]
@@ -28,6 +28,10 @@ class Sharing:
             WEIGHTS: self._banked(WEIGHTS, background, others),
             MEMORY: self._banked(MEMORY, others, background),
         }
+        # Copies of all the weights, for a step that takes their slopes, cost half as much RAM again as all the rest.
+        self.one_core = favour_size and bool(self._copies[WEIGHTS])
+        if self.one_core:
+            self._copies[WEIGHTS] = {}
         writer = Writer("share_memory")
         self.store_copies(writer, MEMORY)
         self._publish_memory = Publish("publish", writer.finish([]), MEMORY)

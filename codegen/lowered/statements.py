@@ -304,6 +304,7 @@ class Lowered:
     roundings: dict[str, Rounding] = field(default_factory=dict, metadata={"stored": False})  # by layer
     # The scale and the offset of each state, by its signal's name.
     grids: dict[str, tuple[Array, Array]] = field(default_factory=dict, metadata={"stored": False})
+    one_core: bool = False  # it has two banks, so `learn` must not run while `step` is under way
 
     def all_functions(self) -> list[Function]:
         """Each function after those that it calls."""
@@ -324,7 +325,7 @@ class Lowered:
     def state_layout(self) -> np.dtype[Any]:
         """The C state struct. Members come widest first and in whole words, so no compiler adds padding."""
         channels = dict.fromkeys(buffer.channel for buffer in self.buffers("banked"))
-        copies, words = BANKS, [(f"{channel}_banks", BANKS) for channel in channels]
+        copies, words = BANKS - self.one_core, [(f"{channel}_banks", BANKS) for channel in channels]
         if channels and not any(isinstance(s, Acquire) for f in self.functions.values() for s in f.body):
             copies, words = 2, [("bank", 1)]  # as the folders of 0.1.0 have it
         kept = self.buffers("state", "banked")

@@ -31,7 +31,7 @@ RECORDS: dict[str, tuple[type, str]] = {
         statements.KalmanUpdate,
         "label settings scaling factors jacobian innovations correction workspace samples",
     ),
-    "Lowered": (Lowered, "target calls functions sample_time compact"),
+    "Lowered": (Lowered, "target calls functions sample_time compact one_core"),
     "Meaning": (statements.Meaning, "scale offset low high"),
     "Measurement": (Measurement, "blocks leading_zeros drift gate patience longest_step"),
     "Plan": (Plan, "kernel_name rows unroll bias_first"),

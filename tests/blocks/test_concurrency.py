@@ -25,7 +25,7 @@ STACK, OUTER, INNER = 1024, RAM, RAM + 1024  # the places of the arguments of th
 
 
 @cache
-def built(target):
+def built(target, **options):
     """A model with memory whose every `learn` moves the weights. Like an MPC, its `step` also reads them directly."""
     u, last = tt.input("u", 2, low=-1, high=1), tt.state("last", 2, low=-1, high=1)
     model = tt.program([u], {"y": tt.concatenate([u, last]) @ np.array([[0.3], [-0.2], [0.4], [0.1]])}, {last: u})
@@ -35,7 +35,7 @@ def built(target):
     (signal,) = network.step.outputs
     both = network.predicted + 0.1 * tt.sum(Value(network.weights[0], (5,)))
     step = Entry(network.step.inputs, {signal: both.node}, network.step.updates)
-    return compile_model(Program({"step": step, "learn": learn}), target=target)
+    return compile_model(Program({"step": step, "learn": learn}), target=target, **options)
 
 
 def started(runner):
@@ -167,3 +167,9 @@ def test_other_compilers_get_the_fence_of_their_standard(standard, fence):
     compiler = host_compiler().with_flags(*STRICT, f"-std={standard}", "-U__GNUC__", "-U__clang__", "-ffreestanding")
     with compiler.build(built("generic").sources, ["-E"]) as path:
         assert fence in path.read_text()
+
+
+def test_favouring_size_gives_up_the_second_core_and_says_so():
+    builds = built("generic"), built("generic", favour_size=True)
+    assert ["another core" in build.sources["model.h"] for build in builds] == [True, False]
+    assert builds[1].report["costs"]["ram"] < builds[0].report["costs"]["ram"]
