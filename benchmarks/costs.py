@@ -39,7 +39,7 @@ def growth(rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--record", action="store_true", help="accept the present figures")
+    parser.add_argument("--record", action="store_true", help="accept the present costs")
     record, rows = parser.parse_args().record, measure()
     if record:
         with RECORD.open("w", newline="") as file:

@@ -1,6 +1,6 @@
 """Whether learning at default settings harms a network that is right, and how soon it mends one that is wrong.
 
-The plant is the factory network, or that network changed. An error is the RMS over the whole input range, as a share of
+The plant is the factory network, or that network changed. An error is the RMS over all inputs, as a fraction of
 span, at the worst output. Exits 1 if a goal is missed. Each MODEL.onnx needs a MODEL.range.json beside it.
 """
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harm_trial import HARMS, RELEARNINGS, Trial
+from harm_trial import HARMS, RELEARNINGS, LearnerTest
 from learning import print_table
 from workloads import UNIT, dense_network
 
@@ -44,7 +44,7 @@ def trials(arguments):
     models = {path.stem: (path, path.with_suffix(".range.json")) for path in arguments.models}
     models = models or {name: (trained(*shape), {"x": UNIT}) for name, shape in NETWORKS.items()}
     for (name, (model, ranges)), method, target in product(models.items(), arguments.learn, arguments.targets):
-        yield (name, method, target), Trial(compile_model(model, ranges=ranges, learn=method, target=target))
+        yield (name, method, target), LearnerTest(compile_model(model, ranges=ranges, learn=method, target=target))
 
 
 def relearning(trial, seeds):

@@ -20,7 +20,7 @@ from trimtab.train import fit
 from trimtab.train.graybox import load_equations
 
 WARMUP = 50
-TRAINING_SHARE = 0.7  # of a log that has no customary split
+TRAINING_FRACTION = 0.7  # of a log that has no customary split
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ def cases(folder: Path) -> Iterator[Case]:
     yield Case("tclab", *split(folder / "tclab_mimo_steps_data.txt"), [2, 3], [4, 5], "degC")
 
 
-def split(path: Path, share: float = TRAINING_SHARE) -> tuple[Log, dict[str, Log]]:
+def split(path: Path, fraction: float = TRAINING_FRACTION) -> tuple[Log, dict[str, Log]]:
     log = read_log(path)
-    rows = round(share * len(log))
+    rows = round(fraction * len(log))
     return log[:rows], {"": log[rows:]}
 
 

@@ -97,12 +97,12 @@ def on_odd_networks():
             )
             time = cost["cycles"] / (per_product * products + per_neuron * neurons + call)
             flash = cost["flash"] / (2 * products + 6 * neurons + 9000)
-            shares = (
-                judged(f"{share:.2f}", share <= 1, f"{what} of {rows[-1][0]} on {target}")
-                for what, share in [("cycles", time), ("flash", flash)]
+            verdicts = (
+                judged(f"{used:.2f}", used <= 1, f"{what} of {rows[-1][0]} on {target}")
+                for what, used in [("cycles", time), ("flash", flash)]
             )
-            rows[-1].append(" / ".join(shares))
-    table(["share of the budget: cycles / flash", *BUDGETS], rows)
+            rows[-1].append(" / ".join(verdicts))
+    table(["fraction of the budget: cycles / flash", *BUDGETS], rows)
 
 
 def on_the_host():
@@ -135,8 +135,8 @@ def chart(ours, theirs):
     for axis, target in zip(figure.subplots(1, 3), costs.BUILDS, strict=True):
         for shift, kind, colour in (-0.2, "16-bit", "C0"), (0.2, "8-bit", "0.7"):
             ratios = speed_ups(ours, theirs, target, "int16", kind)
-            places = [k + shift for k in range(len(ratios))]
-            axis.bar(places, ratios, 0.4, color=colour, label=f"against the best {kind} peer")
+            positions = [k + shift for k in range(len(ratios))]
+            axis.bar(positions, ratios, 0.4, color=colour, label=f"against the best {kind} peer")
         axis.axhline(1, color="k", linewidth=0.8)
         axis.set(title=target, xticks=range(len(ratios)), xticklabels=workloads.NAMES)
     figure.axes[0].set(ylabel="times faster in int16 (modelled)")

@@ -1,6 +1,6 @@
 """Modelled cycles of learning and filtering beside the recorded peers, and how well the defaults learn.
 
-Exits 1 if a goal is missed. The peers' figures are for the filter's algebra alone, with Jacobians given;
+Exits 1 if a goal is missed. The peers' cycles are for the filter's algebra alone, with Jacobians given;
 ours are whole calls, with the model and its derivatives.
 """
 
@@ -21,7 +21,7 @@ from trimtab.train.export import to_onnx
 CORES = ("cortex-m4f", "cortex-m0plus", "rv32imac")
 NETWORKS = {"weights25": [4, 4, 1], "weights97": [4, 16, 1], "weights114": [4, 16, 2]}
 SYSTEMS = {"state4": (4, 2), "state12": (12, 6)}
-LEARN_CYCLES, WORST_SHARE, LEARN_BYTES = dict(zip(CORES, (105_000, 550_000, 165_000), strict=True)), 1.3, 24_000
+LEARN_CYCLES, WORST_RATIO, LEARN_BYTES = dict(zip(CORES, (105_000, 550_000, 165_000), strict=True)), 1.3, 24_000
 SPEED_UPS = {"state4": (2, 4, 4), "state12": (1.6, 4, 4)}
 NOISE, SAMPLES, RMS = 0.01, 3000, 0.02
 with Path(__file__).with_name("recorded_filter_peers.csv").open() as file:
@@ -41,8 +41,8 @@ def learner(model, target, learn="ekf", **options):
 
 def smooth_plant(rng):
     """A random sum of two waves and a product."""
-    turns, phases, (a, b) = rng.normal(0, 0.6, (4, 2)), rng.uniform(0, 6, 2), rng.permutation(4)[:2]
-    return lambda x: 0.4 * np.sin(x @ turns + phases).sum(axis=1, keepdims=True) + 0.3 * x[:, [a]] * x[:, [b]]
+    frequencies, phases, (a, b) = rng.normal(0, 0.6, (4, 2)), rng.uniform(0, 6, 2), rng.permutation(4)[:2]
+    return lambda x: 0.4 * np.sin(x @ frequencies + phases).sum(axis=1, keepdims=True) + 0.3 * x[:, [a]] * x[:, [b]]
 
 
 def metered(build, calls):
@@ -95,9 +95,9 @@ def speed_rows():
             else:
                 mean, worst, ram = learning_cost(NETWORKS[workload], target)
                 goal = LEARN_CYCLES[target] if workload == "weights97" else None
-                met = not goal or (mean <= goal and worst <= WORST_SHARE * goal and ram <= LEARN_BYTES)
-            figures = [f"{figure:,.0f}" if figure else "" for figure in (mean, worst, goal, library, plain, ram)]
-            yield met, [workload, target, *figures, f"{library / mean:.1f}"]
+                met = not goal or (mean <= goal and worst <= WORST_RATIO * goal and ram <= LEARN_BYTES)
+            cells = [f"{value:,.0f}" if value else "" for value in (mean, worst, goal, library, plain, ram)]
+            yield met, [workload, target, *cells, f"{library / mean:.1f}"]
 
 
 def accuracy_rows(seeds=range(1, 6)):

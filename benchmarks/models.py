@@ -24,7 +24,7 @@ NEEDS = {
 
 
 def error_against_onnxruntime(build, path, needs, seed=2024):
-    """The worst error of the host C as a share of span, with onnxruntime keeping a state of its own."""
+    """The worst error of the host C as a fraction of span, with onnxruntime keeping a state of its own."""
     reader, step = OnnxReader(load_model(path), Reading(**needs)), build.program.step
     _, run = open_session(reader.model)
     rows = uniform_with_corners(step.box, SPAN_SAMPLES, np.random.default_rng(seed)).astype(np.float32)
@@ -56,9 +56,9 @@ def row_for(path, target, **options):
         return [path.stem, f"refused: {str(error).splitlines()[0]}"]
     seconds, costs = time.perf_counter() - start, build.report["costs"]
     error = error_against_onnxruntime(build, path, needs)
-    precision = build.report["precision"] + " (as auto advises)" * bool(options)
-    figures = (costs["cycles"] or costs["instructions"])["step"], costs["flash"], costs["ram"] + costs["stack"]
-    return [path.stem, precision, f"{100 * error:.2g}%", *(f"{figure:,}" for figure in figures), f"{seconds:.1f}"]
+    precision = build.report["precision"] + (" (as auto advises)" if options else "")
+    values = (costs["cycles"] or costs["instructions"])["step"], costs["flash"], costs["ram"] + costs["stack"]
+    return [path.stem, precision, f"{100 * error:.2g}%", *(f"{value:,}" for value in values), f"{seconds:.1f}"]
 
 
 def main():

@@ -69,14 +69,14 @@ def _rewrites(code, pattern, *templates):
         yield [Edit(*match.span(), match.expand(template)) for template in templates]
 
 
-def places(source):
+def sites(source):
     """By operator: for each place where it applies, the edits that it may make there."""
     with_tables = _blanked(COMMENT, source)
     code = _blanked(TABLE_BODY, with_tables)
     found = {
         "number": _numbers(code),
         "table entry": (e for body in TABLE_BODY.finditer(with_tables) for e in _numbers(body[0], body.start())),
-        "documented figure": (
+        "documented value": (
             edits
             for line in re.finditer(r"^#define \w+ \d+ /\* .*?: (.* to .*) \*/", source, re.MULTILINE)
             for edits in _numbers(line[1], line.start(1))
@@ -94,7 +94,7 @@ def places(source):
 
 
 def random_edit(by_operator, rng):
-    """An operator, then one of its places, then one of its edits there; each with equal chances."""
+    """An operator, then one of its sites, then one of its edits there; each with equal chances."""
     kind = list(by_operator)[rng.integers(len(by_operator))]
     edits = by_operator[kind][rng.integers(len(by_operator[kind]))]
     return kind, edits[rng.integers(len(edits))]

@@ -1,7 +1,7 @@
 """How many random edits to a build's C and header `trimtab verify` catches, of those that change its behaviour.
 
 An edit changes behaviour if a long run of the public functions, on inputs that the gate never sees, gives other results
-than the unedited C does; or if it changes a macro, typedef or figure that the header gives to callers. That is decided
+than the unedited C does; or if it changes a macro, typedef or value that the header gives to callers. That is decided
 for every edit, caught or not. Edits that do not build are drawn again. It needs fork, so it does not run on Windows.
 """
 
@@ -16,7 +16,7 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from mutation_operators import places, random_edit
+from mutation_operators import random_edit, sites
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -36,7 +36,7 @@ SUBJECTS = {
     "filter": ("estimator", "cortex-m4f", "float32"),
     "controller": ("pid", "cortex-m0plus", "auto"),
 }
-HEADER_SHARE = 0.15
+HEADER_FRACTION = 0.15
 BURSTS, LONGEST_BURST, EMULATED_BURSTS = 1500, 3000, 150
 CPU_SECONDS = 10  # after which a call is taken never to return
 CRASHED, NO_BUILD = "a crash or a hang", "does not build"
@@ -56,8 +56,8 @@ def stimulus(lowered, rng):
         for port in [call.inputs, lowered.calls["step"].outputs][: len(call.encoders)]:
             size = len(port.names)
             centre = [np.zeros(size), rng.uniform(-1, 1, size), rng.choice([-1.0, 1.0], size)][rng.integers(3)]
-            shares = centre + rng.choice([0, 1e-3, 0.03, 0.3, 1]) * rng.uniform(-1, 1, (rows, size))
-            values = (port.low + port.high) / 2 + shares * (port.high - port.low) / 2
+            fractions = centre + rng.choice([0, 1e-3, 0.03, 0.3, 1]) * rng.uniform(-1, 1, (rows, size))
+            values = (port.low + port.high) / 2 + fractions * (port.high - port.low) / 2
             values[rng.random(values.shape) < rng.choice([0, 0, 0, 0.1])] = rng.choice([np.nan, np.inf, -np.inf])
             arguments.append(values.astype(np.float32))
         yield call.name, arguments
@@ -112,7 +112,7 @@ def in_child(*tasks):
 class Subject:
     def __init__(self, kind, target, precision, rng):
         self.build = compile_model(KINDS[kind](), name="m", target=target, precision=precision)
-        self.places = {file: places(text) for file, text in self.build.sources.items()}
+        self.sites = {file: sites(text) for file, text in self.build.sources.items()}
         self.scripts = [self.build.golden, *further_scripts(self.build, seed=1)]
         self.bursts = list(stimulus(self.build.lowered, rng))
         self.few_bursts = [(name, [rows[:3] for rows in arrays]) for name, arrays in self.bursts[:EMULATED_BURSTS]]
@@ -171,8 +171,8 @@ def builds(build):
 def trials(subject, count, rng):
     seen, done = set(), 0
     while done < count:
-        file = "m.h" if rng.random() < HEADER_SHARE else "m.c"
-        operator, edit = random_edit(subject.places[file], rng)
+        file = "m.h" if rng.random() < HEADER_FRACTION else "m.c"
+        operator, edit = random_edit(subject.sites[file], rng)
         source = subject.build.sources[file]
         if (file, edit) in seen or edit.applied(source) == source:
             continue

@@ -29,8 +29,8 @@ def learner(method):
 def estimator():
     x, torque = tt.input("x", 2, low=[-3, -8], high=[3, 8]), tt.input("torque", low=-3, high=3)
     damping = tt.input("damping", low=0, high=2)
-    following = x + 0.05 * tt.stack([x[1], torque - 4 * tt.sin(x[0]) - damping * x[1]])
-    model = tt.program([x, damping, torque], {"next": following, "position": tt.sin(x[0]), "gyro": x[1]})
+    next_state = x + 0.05 * tt.stack([x[1], torque - 4 * tt.sin(x[0]) - damping * x[1]])
+    model = tt.program([x, damping, torque], {"next": next_state, "position": tt.sin(x[0]), "gyro": x[1]})
     unknowns = {"x": blocks.Unknown(next="next", drift=1e-2), "damping": blocks.Unknown(drift=1e-4)}
     return blocks.with_estimator(model, unknowns=unknowns, sensors={"position": 0.02, "gyro": 0.05})
 

@@ -18,17 +18,17 @@ from trimtab.pipeline import compile_model
 
 BUILDS = {"float32": ("cortex-m4f", "float32"), "int32": ("rv32imac", "auto"), "int32, M0+": ("cortex-m0plus", "auto")}
 CHUNK, WORST_RATIO = 1000, 1.5
-CONSTANT, CHANGE, JUDGED = (0.3, 0.5), 0.7, 0.9  # as shares of the run
+CONSTANT, CHANGE, JUDGED = (0.3, 0.5), 0.7, 0.9  # as fractions of the run
 
 
-def spoiled(values, wild, rng):
-    """One in 200 is wild, and one in 200 is NaN."""
+def spoiled(values, size, rng):
+    """One in 200 is an outlier, and one in 200 is NaN."""
     luck = rng.random(values.shape)
-    return np.where(luck < 0.005, wild * rng.uniform(-1, 1, values.shape), np.where(luck > 0.995, np.nan, values))
+    return np.where(luck < 0.005, size * rng.uniform(-1, 1, values.shape), np.where(luck > 0.995, np.nan, values))
 
 
 class Float64Learner:
-    """The EKF on a network with one tanh layer, given the same prior, noise, drift and weighting of wild samples."""
+    """The EKF on a network with one tanh layer, given the same prior, noise, drift and weighting of outliers."""
 
     def __init__(self, module, program):
         hidden, output = (state.data for state in program.states if state.data.role == "weights")
@@ -47,11 +47,11 @@ class Float64Learner:
                 continue
             units = np.append(np.tanh(self.hidden @ x), 1)
             error = target - units @ self.output
-            trust = min(1, WILD * self.mean / max(abs(error), 1e-30))
-            self.mean = max(self.mean + (trust * abs(error) - self.mean) / RECENT_SAMPLES, NOISE)
-            slopes = np.append(np.outer((self.output * (1 - units**2))[:-1], x), units)
-            spread = self.covariance @ slopes
-            deviation = np.sqrt(slopes @ spread + (NOISE / trust) ** 2)
+            huber_weight = min(1, WILD * self.mean / max(abs(error), 1e-30))
+            self.mean = max(self.mean + (huber_weight * abs(error) - self.mean) / RECENT_SAMPLES, NOISE)
+            jacobian = np.append(np.outer((self.output * (1 - units**2))[:-1], x), units)
+            spread = self.covariance @ jacobian
+            deviation = np.sqrt(jacobian @ spread + (NOISE / huber_weight) ** 2)
             spread /= deviation
             self.hidden += spread[: self.hidden.size].reshape(self.hidden.shape) * (error / deviation)
             self.output += spread[self.hidden.size :] * (error / deviation)
@@ -92,11 +92,11 @@ DRIFT, SENSOR_NOISE, GATE, PATIENCE = np.array([2e-4, 5e-4, 2e-3, 2e-3]) * SCALE
 def flight(steps, rng):
     """Controls, true states and measurements. While the control is constant, the first sensor is lost too."""
     controls = np.repeat(rng.uniform(-1, 1, steps // 50), 50)
-    quiet = slice(*(int(share * steps) for share in CONSTANT))
+    quiet = slice(*(int(fraction * steps) for fraction in CONSTANT))
     controls[quiet] = 0.5
-    pushes = rng.normal(0, DRIFT, (steps, 4)) + controls[:, None] * DRIVE
-    pushes[int(CHANGE * steps)] += 0.4 * SCALES
-    truth = dlsim((TRANSITION, np.eye(4), TRANSITION, np.eye(4), 1), pushes)[1]
+    forcing = rng.normal(0, DRIFT, (steps, 4)) + controls[:, None] * DRIVE
+    forcing[int(CHANGE * steps)] += 0.4 * SCALES
+    truth = dlsim((TRANSITION, np.eye(4), TRANSITION, np.eye(4), 1), forcing)[1]
     measured = spoiled(rng.normal(truth @ SENSING.T, SENSOR_NOISE), 1e4 * SENSOR_NOISE, rng)
     measured[quiet, 0] = np.nan
     return controls, truth, measured
@@ -145,12 +145,12 @@ def filter_rows(steps, seed):
     for name, run in runs.items():
         estimates, covariances = map(np.array, zip(*run, strict=True))
         errors = estimates - truth[checked]
-        surprise = np.mean(np.sum(errors * np.linalg.solve(covariances, errors[..., None])[..., 0], axis=1))
+        nees = np.mean(np.sum(errors * np.linalg.solve(covariances, errors[..., None])[..., 0], axis=1))
         late = np.sqrt(np.mean(errors[int(JUDGED * len(errors)) :] ** 2, axis=0))
         best = late if best is None else best
         ratio = np.max(late / best)
-        cells = [name, f"{ratio:.3f}", f"{surprise:.3f}", f"{low:.2f} to {high:.2f}"]
-        yield ratio <= WORST_RATIO and low <= surprise <= high, cells
+        cells = [name, f"{ratio:.3f}", f"{nees:.3f}", f"{low:.2f} to {high:.2f}"]
+        yield ratio <= WORST_RATIO and low <= nees <= high, cells
 
 
 def main():

@@ -81,7 +81,7 @@ def test_the_avr_agrees_bit_for_bit(written):
 
 @pytest.mark.parametrize("written", [case for case in CASES if "cortex-m4f" in case], indirect=True, ids=" ".join)
 def test_the_reported_memory_is_what_gcc_gives(written):
-    """On the M4F, where no library routine or assembly function is hidden from GCC's own figures."""
+    """On the M4F, where no library routine or assembly function is hidden from GCC's own counts."""
     lowered, folder = written
     image = Image.link(lowered.target, emit(lowered, "net"), [f"net_{name}" for name in lowered.functions])
     costs = measure_costs(lowered, "net", image, exercise(lowered, 0))

@@ -26,8 +26,8 @@ class GruStep(torch.nn.Module):
         self.cell, self.head = torch.nn.GRUCell(6, 32), torch.nn.Linear(32, 2)
 
     def forward(self, x, h):
-        following = self.cell(x, h)
-        return self.head(following), following
+        next_state = self.cell(x, h)
+        return self.head(next_state), next_state
 
 
 def dense_network(sizes, activation):

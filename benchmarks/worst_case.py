@@ -15,7 +15,7 @@ CHAINS, MOST_RATIO = 32, 1.5
 
 
 def worst_found(build, calls, seed=0):
-    """Each output's worst error as a share of its span, and the count of calls that set a status bit.
+    """Each output's worst error as a fraction of its span, and the count of calls that set a status bit.
 
     Each chain tries neighbours at shrinking distances, and points along the gradient that they suggest.
     """
@@ -28,10 +28,10 @@ def worst_found(build, calls, seed=0):
         nonlocal flagged
         rows = np.clip(points, low, high).astype(np.float32).reshape(-1, len(low))
         outputs, status = host.call("step", rows)
-        shares = np.abs(outputs - reference.step(rows)) / span
-        np.maximum(worst, shares.max(axis=0), out=worst)
+        relative = np.abs(outputs - reference.step(rows)) / span
+        np.maximum(worst, relative.max(axis=0), out=worst)
         flagged += np.count_nonzero(status[np.all((low <= rows) & (rows <= high), axis=1)])
-        return shares.max(axis=1).reshape(points.shape[:-1])
+        return relative.max(axis=1).reshape(points.shape[:-1])
 
     centres = np.vstack([low + radius, np.clip(0, low, high), rng.uniform(low, high, (2, len(low)))])
     sizes = rng.choice([0.003, 0.01, 0.03, 0.1, 0.3, 1, 2], (calls // 10, 1))
@@ -40,14 +40,16 @@ def worst_found(build, calls, seed=0):
     chosen = np.argsort(-errors)[:CHAINS]
     here, best, lanes = np.clip(pool[chosen], low, high), errors[chosen], np.arange(CHAINS)
     for step in np.geomspace(0.2, 2e-5, calls * 9 // 10 // (CHAINS * 64)):
-        moves = step * 10 ** rng.uniform(-2, 0.5, (CHAINS, 1, 1)) * radius * rng.normal(size=(CHAINS, 48, len(low)))
-        moves *= rng.random(moves.shape) < rng.choice([0.1, 0.3, 1], (CHAINS, 48, 1))
-        tried = error(here[:, None] + moves)
-        slope = np.einsum("ck,cki->ci", tried - tried.mean(axis=1, keepdims=True), moves)
-        along = np.sign(slope)[:, None] * np.abs(moves).max(axis=1, keepdims=True) * np.geomspace(0.02, 4, 16)[:, None]
-        moves, tried = np.hstack([moves, along]), np.hstack([tried, error(here[:, None] + along)])
+        deltas = step * 10 ** rng.uniform(-2, 0.5, (CHAINS, 1, 1)) * radius * rng.normal(size=(CHAINS, 48, len(low)))
+        deltas *= rng.random(deltas.shape) < rng.choice([0.1, 0.3, 1], (CHAINS, 48, 1))
+        tried = error(here[:, None] + deltas)
+        gradient = np.einsum("ck,cki->ci", tried - tried.mean(axis=1, keepdims=True), deltas)
+        along = (
+            np.sign(gradient)[:, None] * np.abs(deltas).max(axis=1, keepdims=True) * np.geomspace(0.02, 4, 16)[:, None]
+        )
+        deltas, tried = np.hstack([deltas, along]), np.hstack([tried, error(here[:, None] + along)])
         better = tried.max(axis=1) > best
-        here[better] = np.clip(here + moves[lanes, tried.argmax(axis=1)], low, high)[better]
+        here[better] = np.clip(here + deltas[lanes, tried.argmax(axis=1)], low, high)[better]
         best = np.maximum(best, tried.max(axis=1))
     return worst, flagged
 
@@ -65,8 +67,8 @@ def main():
         allowed = [output.get("tolerance", build.report["tolerance"]) for output in build.report["outputs"]]
         ratio, of_one = found.max() / reported.max(), np.max(found / np.maximum(reported, 1e-300))
         missed |= bool(flagged or ratio > MOST_RATIO or np.any(found > allowed))
-        shares = f"{100 * reported.max():.2g}% | {100 * found.max():.2g}%"
-        print(f"| {folder.name} | {shares} | {ratio:.2f} | {of_one:.2f} | {flagged} |", flush=True)
+        cells = f"{100 * reported.max():.2g}% | {100 * found.max():.2g}%"
+        print(f"| {folder.name} | {cells} | {ratio:.2f} | {of_one:.2f} | {flagged} |", flush=True)
     sys.exit(missed)
 
 

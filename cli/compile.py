@@ -44,7 +44,9 @@ def compile_command(
     precision: Annotated[str, Option(help="auto, int16, int32 or float32.")] = "auto",
     tolerance: Annotated[
         str | None,
-        Option(help="The worst error: a share of span, or OUTPUT=AMOUNT,... in the outputs' units.  [default: 0.1%]"),
+        Option(
+            help="The worst error: a fraction of span, or OUTPUT=AMOUNT,... in the outputs' units.  [default: 0.1%]"
+        ),
     ] = None,
     outputs: Annotated[str, Option(metavar="A,B", help="Keep only these outputs.")] = "",
     state: Annotated[list[str] | None, Option(metavar="IN:OUT", help="Feed OUT back to IN. Repeatable.")] = None,

@@ -102,7 +102,7 @@ def grid(
     names, low, high = _box(ranges)
     counts = _numbers(points, "--points", len(names))
     if not all(count.is_integer() for count in counts):
-        raise BadParameter(f"'{points}' must be whole numbers.", param_hint="--points")
+        raise BadParameter(f"'{points}' must be integers.", param_hint="--points")
     _write(output, names, train.grid(low, high, [int(count) for count in counts]))
     print(f"Epsilon: {math.hypot(*(0.5 / (count - 1) for count in counts)):.3g}")
 

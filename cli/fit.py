@@ -46,7 +46,7 @@ def fit(
         effort=effort,
         time=time,
         sample_time=sample_time,
-        progress=lambda step, share: show(f"{share:4.0%}  {step}"),
+        progress=lambda step, done: show(f"{done:4.0%}  {step}"),
     )
     page = output.with_suffix(".fit.html")
     files = {output.name: result.model.onnx_bytes(), page.name: fit_report.fit_page(result)}

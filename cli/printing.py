@@ -1,4 +1,4 @@
-"""Progress, and the figures of a build."""
+"""Progress, and the summary of a build."""
 
 import sys
 import time

@@ -17,8 +17,8 @@ from .indexing import ROW
 from .linear_forms import Carriers, Form, diagonals, evaluated
 from .programs import Program
 
-NEAR_WHOLE = 1 / 32  # a factor further than this from a whole number forgets its roundings within the default horizon
-MIN_SHARE = 1 / 64  # of a sum's range; a smaller term is part of the increment
+NEAR_INTEGER = 1 / 32  # a factor further than this from an integer forgets its roundings within the default horizon
+MIN_FRACTION = 1 / 64  # of a sum's range; a smaller term is part of the increment
 
 Link = tuple[Node, Array, Node, Array]  # these elements of one node take those of another, on the same scale
 
@@ -28,7 +28,7 @@ def _sum_bounds(node: Node, increment: Interval, *terms: Interval) -> Interval:
     return Interval(*np.sum([increment, *scaled], axis=0))
 
 
-# Its first operand is the increment, and its data holds a whole factor for each element of each other operand.
+# Its first operand is the increment, and its data holds an integer factor for each element of each other operand.
 ACCUMULATE = Operation(
     "accumulate",
     lambda node, increment, *terms: sum((f * term for f, term in zip(node.data, terms, strict=True)), increment),
@@ -41,33 +41,35 @@ ACCUMULATE = Operation(
 class Accumulation:
     program: Program
     renamed: Mapping[Node, Node] = field(default_factory=dict)  # what each node of the given program has become
-    reach: Mapping[Node, Array] = field(default_factory=dict)  # of each node in a loop: the size that its scale is for
-    gain: int = 1  # the most that the whole factors of one sum add up to
+    magnitudes: Mapping[Node, Array] = field(
+        default_factory=dict
+    )  # of each node in a loop: the size that its scale is for
+    gain: int = 1  # the most that the integer factors of one sum add up to
 
 
 def with_accumulators(carriers: Carriers) -> Accumulation:
     program, loops = carriers.program, _Loops(carriers)
     if not loops.has_increments():
         return Accumulation(program)
-    sizes, renamed, reach = loops.sizes(), dict[Node, Node](), dict[Node, Array]()
+    sizes, renamed, magnitudes = loops.sizes(), dict[Node, Node](), dict[Node, Array]()
 
     def rule(old: Node, node: Node) -> Node:
         if old in loops.bases:
             node = _accumulator(loops.forms[old], loops.bases[old], renamed)
         elif old in sizes and old.operation is op.CONCAT:
-            places = zip(old.operands, op.spans(old.operands), strict=True)
-            node = op.concat([renamed[p] if p in sizes else placed(renamed[p], sizes[old][at]) for p, at in places])
+            pieces = zip(old.operands, op.spans(old.operands), strict=True)
+            node = op.concat([renamed[p] if p in sizes else placed(renamed[p], sizes[old][at]) for p, at in pieces])
         elif old in sizes and old.operation is op.MULTIPLY:
             mask, value = sorted(old.operands, key=sizes.__contains__)
             node = op.where(renamed[mask], renamed[value], op.constant(0, old.size))
         if old in sizes:
-            reach[node] = sizes[old]
+            magnitudes[node] = sizes[old]
         renamed[old] = node
         return node
 
     def placed(piece: Node, size: Array) -> Node:
         node = op.make(ACCUMULATE, [piece], data=np.zeros((0, piece.size)))
-        reach.update({} if op.is_constant(node) else {node: size})
+        magnitudes.update({} if op.is_constant(node) else {node: size})
         return node
 
     # Entries that share nodes are rewritten together, so that they still do.
@@ -76,11 +78,11 @@ def with_accumulators(carriers: Carriers) -> Accumulation:
 
     entries = {name: entry if entry.adapts else entry.rewritten(once) for name, entry in program.entries.items()}
     gain = max(int(np.abs(np.hstack(list(base.values()))).sum(axis=1).max()) for base in loops.bases.values())
-    return Accumulation(replace(program, entries=entries), renamed, reach, gain)
+    return Accumulation(replace(program, entries=entries), renamed, magnitudes, gain)
 
 
 class _Loops:
-    """The elements that pass a state's value back to it by whole factors, choices and moves alone."""
+    """The elements that pass a state's value back to it by integer factors, choices and moves alone."""
 
     def __init__(self, carriers: Carriers) -> None:
         self._carriers, self._limits = carriers, carriers.limits
@@ -127,8 +129,8 @@ class _Loops:
             self.forms[node] = self._carriers.form(node)
             for leaf, matrix in self.forms[node].items():
                 if leaf in self._carriers.nodes:
-                    large = self._limits(leaf).magnitude >= MIN_SHARE * self._limits(node).magnitude[:, None]
-                    near = (matrix.round() != 0) & (np.abs(matrix - matrix.round()) <= NEAR_WHOLE)
+                    large = self._limits(leaf).magnitude >= MIN_FRACTION * self._limits(node).magnitude[:, None]
+                    near = (matrix.round() != 0) & (np.abs(matrix - matrix.round()) <= NEAR_INTEGER)
                     rows, columns = np.nonzero(near & large & (np.abs(matrix) < 8))
                     yield node, rows, leaf, columns
 

@@ -44,15 +44,15 @@ class Gradient:
         return (results[:, : seeds.shape[1]] * seeds).sum(axis=1), results[:, seeds.shape[1] :]
 
 
-def ascended(slope: Callable[[Array], tuple[Array, Array]], starts: Array, box: Interval, strides: Array) -> Array:
-    """The best point that each lane reaches by Adam's method. `slope` gives each lane's value and gradient.
+def ascended(objective: Callable[[Array], tuple[Array, Array]], starts: Array, box: Interval, strides: Array) -> Array:
+    """The best point that each lane reaches by Adam's method. `objective` gives each lane's value and gradient.
 
-    `strides` are shares of the ranges, shaped [step, lane].
+    `strides` are fractions of the ranges, shaped [step, lane].
     """
     here, best, greatest = starts, starts.copy(), np.full(len(starts), -np.inf)
     mean, square = np.zeros(starts.shape), np.zeros(starts.shape)
     for step, stride in enumerate(strides, 1):
-        value, gradient = slope(here)
+        value, gradient = objective(here)
         better = value > greatest
         best[better], greatest[better] = here[better], value[better]
         gradient = gradient * box.radius

@@ -59,7 +59,7 @@ class Calibration:
     in_runs: dict[Node, Interval] = field(default_factory=dict)  # what free runs alone showed
     sound: dict[Node, Interval] = field(default_factory=dict)
     dynamics: Dynamics = field(default_factory=Dynamics)
-    noise: float = NOISE  # the room for rounding that a value gets, as a share of what it is made from
+    noise: float = NOISE  # the room for rounding that a value gets, as a fraction of what it is made from
 
     def renamed(self, nodes: Mapping[Node, Node]) -> Calibration:
         """For a program whose nodes have been replaced by others of the same value."""
@@ -149,9 +149,9 @@ def _run_free(
     if later := dynamics.later:
         inputs = sampling.hovering(box, later.inputs, len(later.inputs), horizon // 4 + 1, rng)
         _observe_runs(program, found, inputs, rng, later.state)
-    for state, reach in dynamics.reach.items():
-        found.observe(state, np.array(reach))
-        found.observe(program.step.updates[state], np.array(reach))
+    for state, bounds in dynamics.driven_ranges.items():
+        found.observe(state, np.array(bounds))
+        found.observe(program.step.updates[state], np.array(bounds))
 
 
 def _observe_runs(
@@ -179,8 +179,8 @@ def settled_states(program: Program, horizon: int) -> dict[Node, Interval]:
     settled = {}
     for state in program.states:
         ends = np.array([step[state] for step in history])
-        early, whole = (np.abs(part - state.data.initial).max() for part in (ends[:horizon], ends))
-        if whole <= min(1.3 * early, LARGEST_MAGNITUDE):
+        early, overall = (np.abs(part - state.data.initial).max() for part in (ends[:horizon], ends))
+        if overall <= min(1.3 * early, LARGEST_MAGNITUDE):
             settled[state] = Interval(ends.min(axis=(0, 1)), ends.max(axis=(0, 1)))
     return settled
 
@@ -252,14 +252,17 @@ class _Search:
         return {node: node.data.initial[None] for node in self.learned}
 
     def _learned_weights(self) -> Iterator[dict[Node, Array]]:
-        """In opposite pairs, and first with each bias at its full share: chance must leave each row room to learn."""
+        """In opposite pairs, and first with each bias at its extreme: chance must leave each row room to learn."""
         for pair in range(4 if self.learned else 0):
-            moves = {node: self.rng.uniform(-1, 1, node.size) for node in self.learned}
+            directions = {node: self.rng.uniform(-1, 1, node.size) for node in self.learned}
             for layer in (node for node in self.entry.nodes if node.operation is op.LEARNED_DENSE and not pair):
-                if layer.operands[1] in moves:
-                    moves[layer.operands[1]].reshape(layer.size, -1)[:, -1] = self.rng.choice([-1, 1], layer.size)
-            for share in LEARNED_SHARE, -LEARNED_SHARE:
-                yield {n: (n.data.initial + share * n.data.range.radius * move)[None] for n, move in moves.items()}
+                if layer.operands[1] in directions:
+                    directions[layer.operands[1]].reshape(layer.size, -1)[:, -1] = self.rng.choice([-1, 1], layer.size)
+            for fraction in LEARNED_SHARE, -LEARNED_SHARE:
+                yield {
+                    n: (n.data.initial + fraction * n.data.range.radius * direction)[None]
+                    for n, direction in directions.items()
+                }
 
     def _keep_samples(self, points: Array) -> None:
         fed = {node.operands[0] for node in self.entry.nodes if node.operation is op.DENSE}

@@ -29,7 +29,7 @@ def _rows(x: Operand) -> Value:
 
 
 def row(x: Operand, index: Operand) -> Value:
-    """x[index], where the index is a whole number such as a counter, a comparison or an argmax."""
+    """x[index], where the index is an integer such as a counter, a comparison or an argmax."""
     rows = _rows(x)
     return Value(indexing.row(rows.node, _index(index), rows.size // len(rows)), rows.shape[1:])
 

@@ -16,7 +16,7 @@ from .operations import MINIMUM, add, affine, constant, make, multiply
 class Curve:
     name: str
     function: Callable[[Array], Array]
-    slope: Callable[[Node, Node], Node]  # of the argument and the result
+    derivative: Callable[[Node, Node], Node]  # of the argument and the result
     turning_points: tuple[float, ...] = ()
     period: float | None = None
     domain: tuple[float, float] = (-np.inf, np.inf)
@@ -27,7 +27,7 @@ class Curve:
     @cached_property
     def bend(self) -> Curve:
         """What a rectifying curve adds to max(x, 0)."""
-        return Curve(f"{self.name} bend", lambda x: self.function(x) - np.maximum(x, 0), self.slope)
+        return Curve(f"{self.name} bend", lambda x: self.function(x) - np.maximum(x, 0), self.derivative)
 
     def __call__(self, x: Node) -> Node:
         return make(CURVE, [x], data=self)
@@ -38,10 +38,10 @@ class Curve:
 
     def image(self, x: Interval) -> Interval:
         low, high = np.clip(x, *self.domain)
-        turns = np.array(self.turning_points)[:, None]
+        extrema = np.array(self.turning_points)[:, None]
         if self.period:
-            turns = turns + self.period * np.ceil((low - turns) / self.period)
-        values = self.function(np.vstack([low, high, np.clip(turns, low, high)]))
+            extrema = extrema + self.period * np.ceil((low - extrema) / self.period)
+        values = self.function(np.vstack([low, high, np.clip(extrema, low, high)]))
         pole = self.has_pole & (low < 0) & (high >= 0)
         return Interval(np.where(pole, -np.inf, values.min(axis=0)), np.where(pole, np.inf, values.max(axis=0)))
 
@@ -50,7 +50,7 @@ CURVE = Operation(
     "curve",
     lambda node, x: node.data.function(x),
     lambda node, x: node.data.image(x),
-    lambda node, g: [multiply(g, node.data.slope(node.operands[0], node))],
+    lambda node, g: [multiply(g, node.data.derivative(node.operands[0], node))],
     elementwise=True,
 )
 

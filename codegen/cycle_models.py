@@ -1,7 +1,7 @@
 """Models of how many cycles an instruction takes.
 
 They follow Arm's technical reference manuals, with no wait states, a single-cycle multiplier and no
-dependency stalls. They are models: no figure from them was measured on a board.
+dependency stalls. They are models: no count from them was measured on a board.
 """
 
 from __future__ import annotations

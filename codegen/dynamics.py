@@ -14,7 +14,7 @@ from . import sampling
 from .graph import Array, Interval, Node
 from .programs import Program
 from .reference import Evaluator
-from .whole import whole_numbers
+from .whole import integer_nodes
 
 TIME_CONSTANTS = 6  # in which a stable state is taken to settle
 MARGINAL = 1e-9  # a pole this near the unit circle is an integrator's
@@ -34,17 +34,19 @@ class OperatingPoints(NamedTuple):
 class Dynamics:
     horizon: int = sampling.HORIZON  # steps: enough for the slowest stable pole, as far as time allows
     periods: tuple[float, ...] = ()  # of the slow resonances, in steps
-    lasting: Mapping[Node, float] = field(default_factory=dict)  # at what share of points a state outlasts the horizon
+    lasting: Mapping[Node, float] = field(
+        default_factory=dict
+    )  # at what fraction of points a state outlasts the horizon
     later: OperatingPoints | None = None  # where held inputs lead in the end, with integrators anywhere in range
-    reach: Mapping[Node, Interval] = field(default_factory=dict)  # how far any inputs can drive a linear filter
+    driven_ranges: Mapping[Node, Interval] = field(default_factory=dict)  # how far any inputs can drive a linear filter
 
 
 def analyse_dynamics(
     program: Program, ends: OperatingPoints, seen: Mapping[Node, Interval], horizon: int, longest: int
 ) -> Dynamics:
     """From the ends of some runs of `horizon` steps. The horizon may grow up to `longest`."""
-    whole = whole_numbers(program.entries.values())
-    states = [s for s in program.step.updates if s.data.role == "state" and s not in whole]
+    integers = integer_nodes(program.entries.values())
+    states = [s for s in program.step.updates if s.data.role == "state" and s not in integers]
     if not 0 < sum(s.size for s in states) <= MAX_STATES:
         return Dynamics(horizon)
     step = _Step(program, states, ends, seen)
@@ -65,8 +67,8 @@ def analyse_dynamics(
         return Dynamics(horizon, (), lasting)
     ringing = (np.abs(poles[0].imag) > decays[0]) & (decays[0] > MARGINAL) & (decays[0] * horizon < TIME_CONSTANTS)
     periods = tuple(np.unique(2 * np.pi / np.abs(np.angle(poles[0][ringing]))).tolist())
-    reach = step.linear_reach(jacobians, needed) if needed > horizon else {}
-    return Dynamics(tested, periods, lasting, step.equilibria(integrates), reach)
+    driven_ranges = step.linear_ranges(jacobians, needed) if needed > horizon else {}
+    return Dynamics(tested, periods, lasting, step.equilibria(integrates), driven_ranges)
 
 
 class _Step:
@@ -91,7 +93,7 @@ class _Step:
     def split(self, values: Array) -> dict[Node, Array]:
         return {s: values[..., span] for s, span in zip(self._states, op.spans(self._states), strict=True)}
 
-    def following(self, inputs: Array, values: Array) -> Array:
+    def next_state(self, inputs: Array, values: Array) -> Array:
         """For rows that are in one block for each operating point."""
         others = {s: np.repeat(held, len(values) // POINTS, axis=0) for s, held in self._others.items()}
         state = self._evaluate(inputs, others | self.split(values))[1]
@@ -102,7 +104,7 @@ class _Step:
         count = values.shape[1]
         steps = 1e-4 * np.maximum(self.size, np.abs(values)) * np.where(values > self._range.middle, -1, 1)
         probes = values[:, None] + np.vstack([np.zeros(count), np.eye(count)]) * steps[:, None]
-        moved = self.following(np.repeat(inputs, count + 1, axis=0), probes.reshape(-1, count)).reshape(probes.shape)
+        moved = self.next_state(np.repeat(inputs, count + 1, axis=0), probes.reshape(-1, count)).reshape(probes.shape)
         return np.asarray(((moved[:, 1:] - moved[:, :1]) / steps[:, :, None]).swapaxes(1, 2))
 
     def equilibria(self, integrates: Array) -> OperatingPoints:
@@ -114,7 +116,7 @@ class _Step:
         for _ in range(8):
             loop = (np.eye(values.shape[1]) - self.jacobians(inputs, values)) * self.size / scale
             left, gains, right = np.linalg.svd(loop)
-            drift = left.swapaxes(1, 2) @ ((self.following(inputs, values) - values)[:, :, None] / scale)
+            drift = left.swapaxes(1, 2) @ ((self.next_state(inputs, values) - values)[:, :, None] / scale)
             drift /= np.where(gains > MARGINAL, gains, np.inf)[..., None]
             move = self.size * (right.swapaxes(1, 2) @ drift)[..., 0] * ~integrates
             values = np.where(self._declared, np.clip(values + move, *self._range), values + move)
@@ -123,24 +125,24 @@ class _Step:
         kept = {s: held for s, held in self._others.items() if s.data.role == "state"}
         return OperatingPoints(inputs, kept | self.split(np.where(found[:, None], values, start)))
 
-    def linear_reach(self, jacobians: Array, settled: int) -> dict[Node, Interval]:
+    def linear_ranges(self, jacobians: Array, settled: int) -> dict[Node, Interval]:
         """Takes each set of elements that obeys s' = A s + g, where g depends on the inputs and on earlier sets."""
         a, rng = jacobians[0], np.random.default_rng(0)
         varies = np.any(np.abs(jacobians - a) * self.size > 1e-7 * self.size[:, None], axis=0)
         varies |= np.diag((np.abs(a.diagonal() - 1) <= MARGINAL) & (np.count_nonzero(a, axis=1) == 1))
-        reach, left = np.array(self._range), ~self._declared
+        bounds, left = np.array(self._range), ~self._declared
         while left.any():
             linear = (constant := left & ~varies[:, left].any(axis=1)).copy()
             for _ in a:
                 linear &= ~a[:, left & ~linear].any(axis=1)
             block = a[np.ix_(linear, linear)]
             if linear.any() and np.abs(np.linalg.eigvals(block)).max() < 1 - MARGINAL:
-                box = Interval(*np.hstack([self._box, np.where(linear, self._initial, reach)]))
+                box = Interval(*np.hstack([self._box, np.where(linear, self._initial, bounds)]))
                 points = sampling.thorough(box, [box.low.shape], 8 * POINTS - 4, rng)
-                forcing = self.following(*np.hsplit(points, [len(self._box.low)])) - self._initial
-                reach[:, linear] = self._initial[linear] + _driven(block, forcing[:, linear].T, settled)
+                forcing = self.next_state(*np.hsplit(points, [len(self._box.low)])) - self._initial
+                bounds[:, linear] = self._initial[linear] + _driven(block, forcing[:, linear].T, settled)
             left &= ~linear if linear.any() else constant
-        return {s: Interval(*sides) for s, sides in self.split(reach).items() if not s.data.range}
+        return {s: Interval(*sides) for s, sides in self.split(bounds).items() if not s.data.range}
 
 
 def _driven(a: Array, forcing: Array, steps: int) -> Array:

@@ -1,6 +1,6 @@
 """Reading and writing a row whose number is only known when the program runs.
 
-An index is one whole number, and saturates to the rows that there are.
+An index is one integer, and saturates to the rows that there are.
 """
 
 from __future__ import annotations

@@ -109,9 +109,9 @@ def _proved_carried(nodes: list[Node], proved: Set[Node], limits: Mapping[Node, 
     for node in (node for node in nodes if node in proved):
         if node.operation is op.LOOP:
             for value, *feeds in zip(*node.data.split(node.operands)[:3], strict=True):
-                reach = bounds[feeds[0]].hull(bounds[feeds[1]])
-                if value in proved and reach.magnitude.max() < UNBOUNDED**0.5:
-                    carried[value] = reach
+                extent = bounds[feeds[0]].hull(bounds[feeds[1]])
+                if value in proved and extent.magnitude.max() < UNBOUNDED**0.5:
+                    carried[value] = extent
         elif node.operation is op.PART and node.operands[0].operation is op.LOOP:
             bounds[node] = _of_part(node, bounds | carried)
         elif node.operation.bounds and node.operation is not op.PART:
@@ -147,9 +147,9 @@ def _propagate(
         elif node.operation is op.PART:
             limits[node] = _of_part(node, limits)
         elif node.operation is CURVE:
-            reach = limits[node.operands[0]]
-            sure = node in proved and not (node.data.has_pole and np.any(reach.low * reach.high <= 0))
-            domains[node] = _domain(node, reach if sure else seen[node.operands[0]], limits)
+            extent = limits[node.operands[0]]
+            sure = node in proved and not (node.data.has_pole and np.any(extent.low * extent.high <= 0))
+            domains[node] = _domain(node, extent if sure else seen[node.operands[0]], limits)
             image = node.data.image(domains[node])
             limits[node] = _of_curve(node, image if sure else wanted[node], image)
         else:
@@ -195,14 +195,14 @@ def _is_gated(node: Node, limits: Mapping[Node, Interval]) -> bool:
 
 def _domain(node: Node, seen: Interval, limits: Mapping[Node, Interval]) -> Interval:
     curve, argument = node.data, node.operands[0]
-    reach = _possible(argument, limits) if argument.operation is op.LEARNED_DENSE else limits[argument]
+    extent = _possible(argument, limits) if argument.operation is op.LEARNED_DENSE else limits[argument]
     if not curve.has_pole:
-        return Interval(*np.clip(reach, *curve.domain))
+        return Interval(*np.clip(extent, *curve.domain))
     nearest = np.minimum(np.abs(seen.low), np.abs(seen.high))
-    unproved = (reach.low <= 0) & (reach.high >= 0)
+    unproved = (extent.low <= 0) & (extent.high >= 0)
     if np.any((seen.low * seen.high <= 0) | (unproved & (nearest < NEAR_POLE * seen.magnitude))):
         raise singularity(node)
     return Interval(
-        np.where(seen.low > 0, np.maximum(reach.low, nearest / POLE_MARGIN), reach.low),
-        np.where(seen.low > 0, reach.high, np.minimum(reach.high, -nearest / POLE_MARGIN)),
+        np.where(seen.low > 0, np.maximum(extent.low, nearest / POLE_MARGIN), extent.low),
+        np.where(seen.low > 0, extent.high, np.minimum(extent.high, -nearest / POLE_MARGIN)),
     )

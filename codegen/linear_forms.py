@@ -25,9 +25,9 @@ Form = dict[Node, Array]  # the matrix that multiplies each leaf
 class Carriers:
     """The real-valued states, and the values that pass them on through sums, moves and choices."""
 
-    def __init__(self, program: Program, limits: Limits, whole: Set[Node]) -> None:
-        self.program, self.limits, self._whole = program, limits, whole
-        real = (s for s in program.states if s.data.role == "state" and s not in whole)
+    def __init__(self, program: Program, limits: Limits, integers: Set[Node]) -> None:
+        self.program, self.limits, self._integers = program, limits, integers
+        real = (s for s in program.states if s.data.role == "state" and s not in integers)
         self.states = {state for state in real if state.size <= MAX_STATE_SIZE}
         self.nodes = set(self.states)
         for node in (node for entry in program.signal_entries.values() for node in entry.nodes):
@@ -43,7 +43,7 @@ class Carriers:
         if node.operation is ROW:
             return node.operands[:1]
         for mask, value in (node.operands, node.operands[::-1]) if node.operation is op.MULTIPLY else ():
-            if mask in self._whole and self.limits(mask).low.min() >= 0 and self.limits(mask).high.max() <= 1:
+            if mask in self._integers and self.limits(mask).low.min() >= 0 and self.limits(mask).high.max() <= 1:
                 return (value,)
         return ()
 
@@ -54,8 +54,8 @@ class Carriers:
                 rows = form.pop(node)
                 if node.operation is op.DENSE:
                     form[op.constant(node.data.bias)] = rows
-                for operand, share in zip(node.operands, op.transposed(node, rows), strict=False):
-                    form[operand] = form.get(operand, 0) + share
+                for operand, contribution in zip(node.operands, op.transposed(node, rows), strict=False):
+                    form[operand] = form.get(operand, 0) + contribution
         return form
 
 

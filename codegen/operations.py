@@ -61,15 +61,15 @@ def _scatter_add(values: Node, positions: Array, size: int) -> Node:
     """The transpose of `take`: each position sums the values that were taken from it."""
     order = np.argsort(positions, kind="stable")
     counts = np.bincount(positions, minlength=size)
-    firsts, places = np.cumsum(counts) - counts, np.zeros(size, np.int64)
+    firsts, indices = np.cumsum(counts) - counts, np.zeros(size, np.int64)
     sums: list[Node] = []
     # Positions that were taken equally often are summed together, so one popular position costs the others nothing.
     for count in np.unique(counts).tolist():
         alike = np.flatnonzero(counts == count)
-        places[alike] = sum(piece.size for piece in sums) + np.arange(len(alike))
+        indices[alike] = sum(piece.size for piece in sums) + np.arange(len(alike))
         taken = order[firsts[alike, None] + np.arange(count)]
         sums.append(row_sum(take(values, taken), count) if count else constant(0, len(alike)))
-    return take(concat(sums), places)
+    return take(concat(sums), indices)
 
 
 TAKE = Operation(
@@ -90,14 +90,14 @@ def take(source: Node, positions: ArrayLike) -> Node:
     if index.size == source.size and np.array_equal(index, np.arange(index.size)):
         return source
     if source.operation is CONCAT:
-        places = spans(source.operands)
-        owner = np.searchsorted([span.stop for span in places], index, side="right")
+        pieces = spans(source.operands)
+        owner = np.searchsorted([span.stop for span in pieces], index, side="right")
         runs = np.split(np.arange(index.size), np.flatnonzero(np.diff(owner)) + 1)
         # Pieces that are broadcast would each be copied out at their full size.
-        if len(runs) <= (len(places) if index.size <= source.size else 1):
+        if len(runs) <= (len(pieces) if index.size <= source.size else 1):
             owners = [int(owner[run[0]]) for run in runs]
             return concat(
-                [take(source.operands[k], index[run] - places[k].start) for k, run in zip(owners, runs, strict=True)]
+                [take(source.operands[k], index[run] - pieces[k].start) for k, run in zip(owners, runs, strict=True)]
             )
     return make(TAKE, [source], index.size, index)
 

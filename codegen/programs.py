@@ -13,7 +13,7 @@ from .errors import InputError
 from .graph import Node
 from .indexing import INDEXED
 from .operations import CONSTANT, DENSE, VARIABLE
-from .whole import whole_numbers
+from .whole import integer_nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Program:
 
     entries: Mapping[str, Entry]
     sample_time: float | None = None
-    tolerance: float | None = None  # a share of span that suits this model, used when none is given
+    tolerance: float | None = None  # a fraction of span that suits this model, used when none is given
     wide: bool = False  # it acts on changes too small for a tolerance to see, so `auto` gives it 32 bits throughout
 
     def __post_init__(self) -> None:
@@ -78,11 +78,11 @@ class Program:
 
 def _check_indices(entries: Collection[Entry]) -> None:
     indexed = [node for entry in entries for node in entry.nodes if node.operation in INDEXED]
-    whole = whole_numbers(entries) if indexed else set()
+    integers = integer_nodes(entries) if indexed else set()
     for node in indexed:
-        if node.operands[1] not in whole:
+        if node.operands[1] not in integers:
             raise InputError(
-                f"an index in {node.title} may not be a whole number. Make it from counters, comparisons or argmax; "
+                f"an index in {node.title} may not be an integer. Make it from counters, comparisons or argmax; "
                 "sum(x > [0.5, 1.5]) rounds x to 0, 1 or 2."
             )
 

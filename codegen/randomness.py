@@ -1,7 +1,7 @@
 """Seeded random numbers that are the same in float64, in ONNX and in the C at every precision.
 
 The generator is the additive one of Mitchell and Moore, x[n] = x[n - 24] + x[n - 55] modulo a power of two. It needs
-only small whole numbers, which every arithmetic here keeps exactly. It is for dither and search, not for secrets.
+only small integers, which every arithmetic here keeps exactly. It is for dither and search, not for secrets.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ def random_state(name: str, seed: int = 0) -> Value:
 def _draw(generator: Value, count: int) -> tuple[Value, Value]:
     if generator.shape != (LONG_LAG,) or count < 1:
         raise InputError("a draw needs a generator from random_state(), and a count of at least one.")
-    turns = -(-count // SHORT_LAG)
-    each = -(-count // turns)
+    iterations = -(-count // SHORT_LAG)
+    each = -(-count // iterations)
 
     def advance(_: Turn | None, carried: list[Value]) -> tuple[list[Value], list[Value]]:
         (history,) = carried
@@ -35,17 +35,19 @@ def _draw(generator: Value, count: int) -> tuple[Value, Value]:
         return [concatenate([history[each:], drawn])], [drawn]
 
     with named("random"):
-        (following,), (drawn,) = advance(None, [generator]) if turns == 1 else loop(turns, advance, [generator])
-    return drawn.reshape(-1)[:count], following
+        (next_state,), (drawn,) = (
+            advance(None, [generator]) if iterations == 1 else loop(iterations, advance, [generator])
+        )
+    return drawn.reshape(-1)[:count], next_state
 
 
 def random_uniform(generator: Value, count: int) -> tuple[Value, Value]:
     """Numbers spread evenly between -1 and 1, and the generator's next state."""
-    drawn, following = _draw(generator, count)
-    return (drawn + 0.5) * (2 / MODULUS) - 1.0, following
+    drawn, next_state = _draw(generator, count)
+    return (drawn + 0.5) * (2 / MODULUS) - 1.0, next_state
 
 
 def random_signs(generator: Value, count: int) -> tuple[Value, Value]:
     """Numbers that are -1 or 1, and the generator's next state."""
-    drawn, following = _draw(generator, count)
-    return 2.0 * (drawn > MODULUS // 2 - 1) - 1.0, following
+    drawn, next_state = _draw(generator, count)
+    return 2.0 * (drawn > MODULUS // 2 - 1) - 1.0, next_state

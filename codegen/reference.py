@@ -31,36 +31,38 @@ class Evaluator:
         values = {**state, **{node: arguments[:, span] for node, span in self._arguments}}
         with np.errstate(all="ignore"):
             self._run(self._top, values, {}, observe)
-        following = dict(state)
+        next_state = dict(state)
         for variable, node in entry.updates.items():
-            following[variable] = np.clip(values[node], *variable.data.range) if variable.data.range else values[node]
+            next_state[variable] = np.clip(values[node], *variable.data.range) if variable.data.range else values[node]
         outputs = [np.clip(values[node], *s.range) if s.range else values[node] for s, node in entry.outputs.items()]
-        return side_by_side([arguments[:, :0], *outputs]), following
+        return side_by_side([arguments[:, :0], *outputs]), next_state
 
     def _run(
-        self, nodes: Sequence[Node], values: dict[Node, Array], turns: dict[Loop, int], observe: Observer | None
+        self, nodes: Sequence[Node], values: dict[Node, Array], iterations: dict[Loop, int], observe: Observer | None
     ) -> None:
         for node in nodes:
             if node.operation is LOOP:
-                values[node] = self._loop(node, values, turns, observe)
+                values[node] = self._loop(node, values, iterations, observe)
             elif node.operation is WINDOW:
-                positions = node.data.positions + turns[node.data.loop] * node.data.stride
+                positions = node.data.positions + iterations[node.data.loop] * node.data.stride
                 values[node] = values[node.operands[0]][:, positions]
             elif node.operation.value:
                 values[node] = node.operation.value(node, *(values[operand] for operand in node.operands))
             if observe:
                 observe(node, values[node])
 
-    def _loop(self, node: Node, values: dict[Node, Array], turns: dict[Loop, int], observe: Observer | None) -> Array:
+    def _loop(
+        self, node: Node, values: dict[Node, Array], iterations: dict[Loop, int], observe: Observer | None
+    ) -> Array:
         loop: Loop = node.data
         carried, starts, updates, emitted = loop.split(node.operands)
         if node not in self._bodies:
-            self._bodies[node] = level(schedule(node.operands), [*turns, loop])
+            self._bodies[node] = level(schedule(node.operands), [*iterations, loop])
         current = [values[start] for start in starts]
         rows: list[list[Array]] = []
-        for turn in range(loop.count):
+        for iteration in range(loop.count):
             values.update(zip(carried, current, strict=True))
-            self._run(self._bodies[node], values, {**turns, loop: turn}, observe)
+            self._run(self._bodies[node], values, {**iterations, loop: iteration}, observe)
             current = [values[update] for update in updates]
             rows.append([values[row] for row in emitted])
         return side_by_side([*current, *(row for column in zip(*rows, strict=True) for row in column)])

@@ -116,7 +116,7 @@ def _substituted(nodes: Sequence[Node], bounds: Mapping[Node, Interval], bands: 
         else:
             greatest += rows @ bounds[node].middle + np.abs(rows) @ bounds[node].radius
             continue
-        for operand, share in zip(node.operands, passed, strict=False):
-            factors[operand] = factors.get(operand, 0) + share
+        for operand, contribution in zip(node.operands, passed, strict=False):
+            factors[operand] = factors.get(operand, 0) + contribution
     negated_low, high = greatest.reshape(2, 2, -1).min(axis=0)
     return Interval(np.minimum(-negated_low, high), np.maximum(-negated_low, high))

@@ -13,32 +13,32 @@ SPAN_SAMPLES = 2000
 HORIZON = 200
 
 
-def _placed(box: Interval, shares: Array) -> Array:
-    """Shares from 0 to 1 as points, with both ends exact."""
-    return np.asarray(np.clip(box.low * (1 - shares) + box.high * shares, *box))
+def _placed(box: Interval, fractions: Array) -> Array:
+    """Fractions from 0 to 1 as points, with both ends exact."""
+    return np.asarray(np.clip(box.low * (1 - fractions) + box.high * fractions, *box))
 
 
 def uniform_with_corners(box: Interval, count: int, rng: np.random.Generator) -> Array:
     """Uniform samples, every fifth of them a corner: what an output's span is defined on."""
-    shares = rng.random((count, len(box.low)))
-    shares[::5] = shares[::5].round()
-    return _placed(box, shares)
+    fractions = rng.random((count, len(box.low)))
+    fractions[::5] = fractions[::5].round()
+    return _placed(box, fractions)
 
 
 def thorough(box: Interval, shapes: Sequence[tuple[int, ...]], count: int, rng: np.random.Generator) -> Array:
     """The interior, faces and corners, with the centre, the point nearest zero and the two extreme corners."""
     pieces = []
     for shape in shapes:
-        shares = rng.random((count, *shape))
+        fractions = rng.random((count, *shape))
         # A window that holds still along its time axis drives a recurrent layer far harder than noise does.
-        axes = [axis for axis in range(1, shares.ndim) if shares.shape[axis] > 1]
+        axes = [axis for axis in range(1, fractions.ndim) if fractions.shape[axis] > 1]
         for k, axis in enumerate(axes if len(axes) > 1 else []):
             held = slice(k, None, 2 * len(axes) + 1)
-            shares[held] = shares[held].take([0], axis)
-        pieces.append(shares.reshape(count, -1))
-    shares = np.hstack(pieces)
-    pinned = rng.random(shares.shape) < np.resize([0.0, 0.5, 0.9, 1.0], count)[:, None]
-    points = _placed(box, np.where(pinned, shares.round(), shares))
+            fractions[held] = fractions[held].take([0], axis)
+        pieces.append(fractions.reshape(count, -1))
+    fractions = np.hstack(pieces)
+    pinned = rng.random(fractions.shape) < np.resize([0.0, 0.5, 0.9, 1.0], count)[:, None]
+    points = _placed(box, np.where(pinned, fractions.round(), fractions))
     return np.vstack([box.middle, np.clip(0, *box), box.low, box.high, points])
 
 
@@ -53,17 +53,17 @@ def held_steps(box: Interval, lanes: int, horizon: int, rng: np.random.Generator
     """Runs shaped [step, lane, element]: random steps and full-scale square waves, from fast to constant."""
     holds = np.rint(np.geomspace(1, horizon, lanes)).astype(int)
     segment = np.arange(horizon)[:, None] // holds
-    shares = rng.random((horizon, lanes, len(box.low)))[segment, np.arange(lanes)]
-    shares[:, 1::3] = shares[:, 1::3].round()
-    shares[:, 2::3] = np.abs(shares[0, 2::3].round() - segment[:, 2::3, None] % 2)
-    return _placed(box, shares)
+    fractions = rng.random((horizon, lanes, len(box.low)))[segment, np.arange(lanes)]
+    fractions[:, 1::3] = fractions[:, 1::3].round()
+    fractions[:, 2::3] = np.abs(fractions[0, 2::3].round() - segment[:, 2::3, None] % 2)
+    return _placed(box, fractions)
 
 
 def hovering(box: Interval, centres: Array, lanes: int, horizon: int, rng: np.random.Generator) -> Array:
     """Runs that each stay near a centre, as a loop does near its operating point."""
     sizes = 0.3 * 300.0 ** -rng.random((lanes, 1))
-    moves = held_steps(Interval(-box.radius, box.radius), lanes, horizon, rng)
-    return np.asarray(np.clip(centres[np.arange(lanes) % len(centres)] + sizes * moves, *box))
+    offsets = held_steps(Interval(-box.radius, box.radius), lanes, horizon, rng)
+    return np.asarray(np.clip(centres[np.arange(lanes) % len(centres)] + sizes * offsets, *box))
 
 
 def slow_runs(box: Interval, horizon: int, periods: Sequence[float], rng: np.random.Generator) -> Array:

@@ -1,4 +1,4 @@
-"""Writes a Program's loops out, turn by turn."""
+"""Writes a Program's loops out, one iteration after another."""
 
 from __future__ import annotations
 
@@ -45,13 +45,13 @@ def _written_out(node: Node) -> Node:
     carried, current, updates, emitted = loop.split(node.operands)
     body = [inner for inner in schedule([*updates, *emitted]) if loop in inner.loops and inner not in carried]
     rows = []
-    for turn in range(loop.count):
+    for iteration in range(loop.count):
         now = dict(zip(carried, current, strict=True))
         for inner in body:
             operands = [now.get(operand, operand) for operand in inner.operands]
             with named(inner.label):
                 if inner.operation is op.WINDOW and inner.data.loop is loop:
-                    now[inner] = op.take(operands[0], inner.data.positions + turn * inner.data.stride)
+                    now[inner] = op.take(operands[0], inner.data.positions + iteration * inner.data.stride)
                 else:
                     now[inner] = op.rebuild(inner, operands)
         current = [now.get(update, update) for update in updates]

@@ -11,7 +11,7 @@ from .entries import Entry
 from .graph import Node
 from .indexing import INDEXED
 
-_KEEPS_WHOLE = (op.TAKE, op.CONCAT, op.WINDOW, op.MAXIMUM, op.MINIMUM, op.ADD, op.MULTIPLY, op.ROW_SUM, op.ROW_MAX)
+_KEEPS_INTEGER = (op.TAKE, op.CONCAT, op.WINDOW, op.MAXIMUM, op.MINIMUM, op.ADD, op.MULTIPLY, op.ROW_SUM, op.ROW_MAX)
 
 
 def feeds(entries: Collection[Entry]) -> dict[Node, list[Node]]:
@@ -29,22 +29,22 @@ def feeds(entries: Collection[Entry]) -> dict[Node, list[Node]]:
     return sources
 
 
-def whole_numbers(entries: Collection[Entry]) -> set[Node]:
+def integer_nodes(entries: Collection[Entry]) -> set[Node]:
     fed, sources = feeds(entries), dict[Node, list[Node]]()
     for node in (node for entry in entries for node in (*entry.updates, *entry.nodes)):
-        if node.operation in _KEEPS_WHOLE or node.operation is op.WHERE:
+        if node.operation in _KEEPS_INTEGER or node.operation is op.WHERE:
             sources[node] = list(node.operands[node.operation is op.WHERE :])
         elif node.operation in INDEXED:
             sources[node] = list(node.operands[::2])
-        elif node.operation.jumps or _starts_whole(node) or (node in fed and node.operation is not op.VARIABLE):
+        elif node.operation.jumps or _starts_integer(node) or (node in fed and node.operation is not op.VARIABLE):
             sources[node] = fed.get(node, [])
-    whole = set(sources)
-    while broken := {node for node in whole if not whole.issuperset(sources[node])}:
-        whole -= broken
-    return whole
+    integers = set(sources)
+    while broken := {node for node in integers if not integers.issuperset(sources[node])}:
+        integers -= broken
+    return integers
 
 
-def _starts_whole(node: Node) -> bool:
+def _starts_integer(node: Node) -> bool:
     if node.operation is op.VARIABLE and node.data.role in ("state", "learner"):
         return not np.any(np.concatenate([node.data.initial, *(node.data.range or ())]) % 1)
     return op.is_constant(node) and not np.any(node.data % 1)

@@ -88,9 +88,9 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     build = train_and_compile(rng, target, progress)
 
     progress(f"Flying {STEPS} steps with the C in the loop")
-    moves = rng.uniform(1.5, 4, STEPS // 150) * np.resize([1, -1], STEPS // 150)
+    offsets = rng.uniform(1.5, 4, STEPS // 150) * np.resize([1, -1], STEPS // 150)
     recording = Recording(build.host())
-    flight = fly(np.repeat(6.5 + moves, 150), np.zeros(STEPS), recording, rng)
+    flight = fly(np.repeat(6.5 + offsets, 150), np.zeros(STEPS), recording, rng)
 
     progress("Replaying the flight on the references and the emulated core")
     mismatches = recording.mismatches(build.exact(), *([build.emulated()] if build.image else []))

@@ -66,8 +66,8 @@ def fly(runner: Runner, seconds: float, rng: np.random.Generator) -> tuple[Trace
         if step % 100 == 0:
             now, ahead = aircraft.state, int(step * SAMPLE_TIME) + 5
             path = np.clip((altitudes[ahead] - now.altitude) / (8 * now.speed), -0.4, 0.6)
-            turn = path - np.radians(now.theta - now.alpha)
-            load = 1 + now.speed * turn / (4 * f16.GRAVITY)
+            path_change = path - np.radians(now.theta - now.alpha)
+            load = 1 + now.speed * path_change / (4 * f16.GRAVITY)
             alpha = 53_000 * load / aircraft.truth[-1] - 1.4  # a straight line through the level trims
             goals[step:], aircraft.hold_speed = np.clip(alpha + rng.uniform(-0.7, 0.7), -1, 13), speeds[ahead]
         outputs = runner.step([*measured[:2], applied, goals[step], *measured[2:]])

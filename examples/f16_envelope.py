@@ -43,7 +43,7 @@ class Manoeuvre(NamedTuple):
     seed: int
 
 
-class Trial(NamedTuple):
+class PullResults(NamedTuple):
     protected: list[Trace]
     warned: list[Trace]  # the same pulls, with protection off
     fast: list[Trace]
@@ -131,7 +131,7 @@ def peaks(flights: Sequence[Trace], column: int = ALPHA) -> Array:
     return np.array([flight.truth[:, column].max() for flight in flights])
 
 
-def scores(trial: Trial) -> dict[str, float]:
+def scores(trial: PullResults) -> dict[str, float]:
     return {
         "peak_exceedance": float(peaks(trial.protected).max() - ALPHA_LIMIT),
         "limit_used": float(np.median(peaks(trial.protected)) / ALPHA_LIMIT),
@@ -165,7 +165,7 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     progress(f"Flying {PULLS} pulls with the C in the loop, with protection off and on")
     host = build.host()
     (pulls, warned), fast = dangerous_pulls(host, PULLS, rng), [random_pull(rng, HIGH_SPEEDS) for _ in range(OTHERS)]
-    main = Trial([fly(host, pull) for pull in pulls], warned, [fly(host, pull) for pull in fast])
+    main = PullResults([fly(host, pull) for pull in pulls], warned, [fly(host, pull) for pull in fast])
     metrics = {"pulls": len(pulls)} | scores(main) | gentle_scores(host, [gentle(rng) for _ in range(OTHERS)])
     progress("Replaying a pull on the emulated core")
     metrics |= replayed(build)
@@ -175,7 +175,7 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
         progress(f"Flying the same pulls with the variant '{name}'")
         other, learn = (compiled(**VARIANTS[name]), True) if name in VARIANTS else (build, False)
         runner = other.host()
-        trials[name] = Trial(
+        trials[name] = PullResults(
             [fly(runner, pull, learn=learn) for pull in pulls],
             [unprotected(runner, pull, learn) for pull in pulls],
             [fly(runner, pull, learn=learn) for pull in fast],
@@ -187,7 +187,7 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     build.report["summary"] = (
         f"Each of {PULLS} random pulls starts from the factory weights, and passes {ALPHA_LIMIT:g} deg with protection "
         "off. peak_exceedance is the worst peak of the true angle of attack above that limit, in deg, and limit_used "
-        "the median peak as a share of it. median_lead is how long before the crossing the limit margin warns, in s, "
+        "the median peak as a fraction of it. median_lead is how long before the crossing the limit margin warns (s), "
         f"with protection off. In {OTHERS} pulls at high speed, load_exceedance is the worst peak above "
         f"{LOAD_LIMIT:g} g, and activity the elevator's rms rate at the limit, in deg/s. gentle_change is the most "
         f"that any of {OTHERS} gentle commands was changed, in deg. Of the variants, iterated has no second network, "
@@ -198,7 +198,7 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     return build.report
 
 
-def plot_pull(trials: dict[str, Trial]) -> Figure:
+def plot_pull(trials: dict[str, PullResults]) -> Figure:
     figure = Figure(figsize=(9, 8), layout="constrained")
     alpha, elevator, limit, control = figure.subplots(4, sharex=True)
     protected, warned, trim_alone = (
@@ -223,7 +223,7 @@ def plot_pull(trials: dict[str, Trial]) -> Figure:
     return figure
 
 
-def plot_pulls(trials: dict[str, Trial]) -> Figure:
+def plot_pulls(trials: dict[str, PullResults]) -> Figure:
     figure = Figure(figsize=(9, 7), layout="constrained")
     (alpha, load), (peak, warning) = figure.subplots(2, 2)
     for axis, flights, column in (alpha, trials["default"].protected, ALPHA), (load, trials["default"].fast, LOAD):

@@ -19,7 +19,7 @@ Array = NDArray[np.float64]
 
 STEPS, SAMPLE_TIME = 1500, 0.02
 VANE_NOISE, GYRO_NOISE, ELEVATOR_NOISE, GYRO_BIAS = 0.5, 0.2, 0.01, 1.5
-VANE_EVERY, SPIKE_SHARE, OUTAGE = 5, 0.04, slice(750, 1050)
+VANE_EVERY, SPIKE_FRACTION, OUTAGE = 5, 0.04, slice(750, 1050)
 DRIFTS = (
     0.001,
     0.003,
@@ -65,7 +65,7 @@ def fly(steps: int, rng: np.random.Generator) -> Flight:
         rows.append(([rng.normal((before + aircraft.state.elevator) / 2, ELEVATOR_NOISE)], aircraft.truth, instruments))
     elevator, truth, instruments = map(np.array, zip(*rows, strict=True))
     sensors = rng.normal(truth + np.array([0, GYRO_BIAS]), [VANE_NOISE, GYRO_NOISE])
-    sensors[:, 0] += (rng.random(steps) < SPIKE_SHARE) * rng.choice([-10, 10], steps)
+    sensors[:, 0] += (rng.random(steps) < SPIKE_FRACTION) * rng.choice([-10, 10], steps)
     sensors[np.arange(steps) % VANE_EVERY != 0, 0] = sensors[OUTAGE, 0] = np.nan
     return Flight(elevator, truth, instruments, sensors)
 

@@ -78,8 +78,8 @@ def aircraft_model(network: Regressor) -> tt.Program:
     airframe = read_module(network, network.centre[None], ranges, input_names=["flight"], output_names=["change"])
     motion = tt.input("motion", 2, low=LOW, high=HIGH, units=["deg", "deg/s"], labels=["alpha", "q"])
     demand = tt.input("elevator", 1, low=-TRAVEL, high=TRAVEL, units="deg")
-    reach = np.array([30, 100, 30])
-    actuator = tt.state("actuator", 3, initial=[TRIM.elevator, 0, TRIM.elevator], low=-reach, high=reach)
+    bound = np.array([30, 100, 30])
+    actuator = tt.state("actuator", 3, initial=[TRIM.elevator, 0, TRIM.elevator], low=-bound, high=bound)
     moved = ACTUATOR @ tt.concatenate([actuator, demand])
     outputs, _ = tt.call(airframe, [tt.concatenate([motion, actuator[:1], moved[:1]])])
     return tt.program([motion, demand], {"next motion": motion + outputs["change"][0]}, {actuator: moved})
@@ -108,10 +108,10 @@ def fly(runner: Runner, goals: Array, seed: int, more_sensors: tuple[str, ...] =
 def costs(network: Regressor, outputs: Array) -> tuple[float, float]:
     """The cost of the plan that the C gave, and the least that SLSQP finds, both on PyTorch's network in float64."""
     plan, state, offset, course, (last,) = np.split(outputs[1:], np.cumsum([MPC.moves, 5, 2, 3]))
-    shares = MPC.shares(np.arange(MPC.horizon))
+    interpolation = MPC.shares(np.arange(MPC.horizon))
 
     def cost(plans: Array) -> Array:
-        demands = np.column_stack([np.full(len(plans), last), plans @ shares.T])
+        demands = np.column_stack([np.full(len(plans), last), plans @ interpolation.T])
         (motion, actuator), alphas = np.hsplit(np.tile(state, (len(plans), 1)), [2]), []
         for demand in demands.T:
             moved = np.column_stack([actuator, demand]) @ ACTUATOR.T
@@ -121,10 +121,10 @@ def costs(network: Regressor, outputs: Array) -> tuple[float, float]:
         errors = np.column_stack(alphas[1:]) - PREVIEW @ course
         return np.asarray(np.sum(errors**2 + np.diff(demands) ** 2 * MPC.change_penalty, axis=1))
 
-    ours, nudges = cost(plan[None])[0], 1e-5 * np.eye(MPC.moves)
+    ours, fd_steps = cost(plan[None])[0], 1e-5 * np.eye(MPC.moves)
 
     def with_gradient(knots: Array) -> tuple[float, Array]:
-        values = cost(np.vstack([knots, knots + nudges, knots - nudges])) / ours
+        values = cost(np.vstack([knots, knots + fd_steps, knots - fd_steps])) / ours
         return values[0], np.subtract(*np.split(values[1:], 2)) / 2e-5
 
     room, before = RATE * np.append(1, np.diff(MPC.knots)), last * np.eye(MPC.moves)[0]

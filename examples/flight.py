@@ -15,7 +15,7 @@ from ..train import Regressor, design_lqi, fit_regressor, multisine, random_step
 Array = NDArray[np.float64]
 
 SAMPLE_TIME = 0.02
-CLOCK = 168e6  # Hz, of the core whose share of the period is reported
+CLOCK = 168e6  # Hz, of the core whose fraction of the period is reported
 REFERENCE = ReferenceModel(frequency=3.0, damping=0.8, sample_time=SAMPLE_TIME)
 PRESSURES = 1000 * np.array([2, 3, 4.5, 7, 10, 15, 22, 32, 45])  # Pa
 DESIGN_ALPHA, DESIGN_ALTITUDE = 6.0, 3000.0

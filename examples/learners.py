@@ -36,7 +36,7 @@ def untrained_network(rng: np.random.Generator) -> tt.Program:
         return tt.program([x], {"y": hidden @ rng.uniform(-0.25, 0.25, (16, 1))})
 
 
-def lessons(rng: np.random.Generator) -> tuple[Array, Array]:
+def draw_samples(rng: np.random.Generator) -> tuple[Array, Array]:
     """Inputs from everywhere, and then as many from one corner only; and their noisy targets."""
     x = np.vstack([rng.uniform(-1, 1, (SAMPLES, 4)), rng.uniform(0.2, 1, (SAMPLES, 4))])
     return x, rng.normal(plant(x), NOISE)
@@ -53,7 +53,7 @@ def errors_while_learning(build: Build, x: Array, targets: Array, fresh: Array) 
 
 def run(folder: Path, seed: int, target: str, progress: Callable[[str], object]) -> dict[str, Any]:
     rng = np.random.default_rng(seed)
-    model, tuning, test = tt.to_onnx(untrained_network(rng)), lessons(rng), lessons(rng)
+    model, tuning, test = tt.to_onnx(untrained_network(rng)), draw_samples(rng), draw_samples(rng)
     tuning_points, test_points = rng.uniform(-1, 1, (2, 1000, 4))
     settled = slice((SAMPLES - 500) // EVERY, SAMPLES // EVERY)
     builds, curves, costs, metrics = {}, {}, {}, {}

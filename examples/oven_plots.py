@@ -29,7 +29,7 @@ def traces(runs: Mapping[str, Bake]) -> Figure:
     for top, bottom, title in zip(axes[0], axes[-1], titles, strict=True):
         top.set(title=title)
         bottom.set(xlabel="minutes")
-    figure.colorbar(image, ax=axes[:, 2], aspect=60, label="share of full power")
+    figure.colorbar(image, ax=axes[:, 2], aspect=60, label="fraction of full power")
     return figure
 
 

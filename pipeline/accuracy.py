@@ -27,34 +27,34 @@ STRETCH = 1.5  # real inputs reach this far beyond recorded ones
 FINEST_SPAN = 2.0**-12  # of the size that an output can reach: 0.1% of that is about what float32 can resolve
 LEAST_MOVEMENT = 2.0**-7  # of how far it can move: for one that the samples leave saturated
 NEAR_TIE = 2.0**-20  # of the size of what is compared
-# In spans. A value further than this from the usual ones is judged against that share of its distance.
+# In spans. A value further than this from the usual ones is judged against that fraction of its distance.
 FAR_OUTSIDE, FAR_OUTSIDE_RUNS = 256, 8
 
 
 @dataclass(frozen=True)
 class Errors:
-    shares: Array  # the worst error of each output element, as a share of its span
+    relative: Array  # the worst error of each output element, as a fraction of its span
     allowed: Array  # and its tolerance, likewise
     span: Array
     samples: int
     saturated: int
-    of_calls: Array  # each call's worst share of the tolerance, in no order
-    by_level: Array  # the worst such share in each of BINS slices of an output's usual values, lowest first
+    of_calls: Array  # each call's worst fraction of the tolerance, in no order
+    by_level: Array  # the worst such fraction in each of BINS slices of an output's usual values, lowest first
     by_step: Array  # and at each call of a run
 
     @property
     def worst(self) -> int:
         """The element that is nearest its tolerance."""
-        return int(np.argmax(self.shares / self.allowed))
+        return int(np.argmax(self.relative / self.allowed))
 
     @property
-    def share(self) -> float:
-        return float(self.shares[self.worst])
+    def worst_relative(self) -> float:
+        return float(self.relative[self.worst])
 
     @property
     def used(self) -> float:
-        """The share of its tolerance that the worst element takes."""
-        return self.share / float(self.allowed[self.worst])
+        """The fraction of its tolerance that the worst element takes."""
+        return self.worst_relative / float(self.allowed[self.worst])
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Script:
     found: bool = False  # by a search
 
 
-class Trial:
+class AccuracyTest:
     """Inputs that calibration has not seen, with the extremes that it found, and the reference's answers to them."""
 
     def __init__(
@@ -105,8 +105,8 @@ class Trial:
         if not np.isfinite(self._usual).all():
             raise InputError("a comparison is within rounding of a tie for every input. Give it a clear margin.")
         nodes = [node for entry in entries.values() for node in entry.outputs.values()]
-        reach = Interval(*np.hstack([self._limits(node) for node in nodes]))
-        span = np.max([2 * self._usual.radius, FINEST_SPAN * reach.magnitude, LEAST_MOVEMENT * reach.radius], axis=0)
+        bounds = Interval(*np.hstack([self._limits(node) for node in nodes]))
+        span = np.max([2 * self._usual.radius, FINEST_SPAN * bounds.magnitude, LEAST_MOVEMENT * bounds.radius], axis=0)
         self.span = np.where(span > 0, span, 1.0)
         self.allowed, self.physical = (tolerance or Tolerance()).allowed(signals, self.span)
 
@@ -148,7 +148,7 @@ class Trial:
         if self.horizon > steps:
             slow = sampling.slow_runs(self.boxes["step"], self.horizon, calibration.dynamics.periods, rng)
             self._long = self._answered(Script([("step", rows) for rows in slow]))
-            if self.program.tolerance is None:  # a model's own tolerance is a share of the span of short runs
+            if self.program.tolerance is None:  # a model's own tolerance is a fraction of the span of short runs
                 self._widen_usual(self._long)
 
     def add(self, script: Script, first: bool = False) -> Script:
@@ -195,7 +195,7 @@ class Trial:
             self._usual.high[columns] = np.fmax(self._usual.high[columns], np.fmax.reduce(values))
 
     def used(self, name: str, outputs: Array, expected: Array) -> Array:
-        """The signed error of each of an entry's outputs, as a share of its tolerance."""
+        """The signed error of each of an entry's outputs, as a fraction of its tolerance."""
         columns = self.columns[name]
         outside = np.abs(expected - np.clip(expected, *self._usual.at(columns))) * ~self.physical[columns]
         size = np.maximum(self.span[columns], outside / self._far) * self.allowed[columns]
@@ -233,7 +233,7 @@ class Trial:
 
 
 class _Tally:
-    def __init__(self, trial: Trial, lowest: Array) -> None:
+    def __init__(self, trial: AccuracyTest, lowest: Array) -> None:
         self.trial, self.lowest, self.samples, self.saturated = trial, lowest, 0, 0
         self.worst, self.of_calls, self.by_level = np.zeros(len(trial.names)), list[Array](), np.zeros(BINS)
         self.by_step = np.zeros(max(trial.horizon, *(len(script.calls) for script in trial.scripts)))

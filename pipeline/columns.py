@@ -78,7 +78,7 @@ def _words(name: str) -> set[str]:
 
 
 def _likeness(heading: str, wanted: Input) -> float:
-    """The share of the input's words that the heading has, whole or abbreviated."""
+    """The fraction of the input's words that the heading has, whole or abbreviated."""
 
     def alike(first: str, second: str) -> bool:
         short, long = sorted((first, second), key=len)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..blocks import learner_from
 from ..codegen.emit import checked_prefix, emit, prefix_from
-from .accuracy import Trial
+from .accuracy import AccuracyTest
 from .build import Build
 from .build_folder import check_writable
 from .checks import check_runners
@@ -48,7 +48,7 @@ def compile_model(
     progress("Choosing precision and measuring the error")
     model = prepared.model.SerializeToString(deterministic=True)
     model_hash = hashlib.sha256(model).hexdigest()
-    trial = Trial(analysis, settings.horizon, prepared.recorded, tolerance, name, model_hash)
+    trial = AccuracyTest(analysis, settings.horizon, prepared.recorded, tolerance, name, model_hash)
     search = PrecisionSearch(analysis, trial, settings)
     choice = search.choose()
 

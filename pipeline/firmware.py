@@ -74,8 +74,8 @@ def build_firmware(
     if not target.machine:
         raise InputError(f"the target '{target.name}' has no start-up code. Compile with --target and a named core.")
     machine, sources = target.machine, _checked_hooks(hooks)
-    places = dict(flash_address=flash_address, flash_size=flash_size, ram_address=ram_address, ram_size=ram_size)  # noqa: C408
-    memory = replace(machine.map, **{key: value for key, value in places.items() if value is not None})
+    given = dict(flash_address=flash_address, flash_size=flash_size, ram_address=ram_address, ram_size=ram_size)  # noqa: C408
+    memory = replace(machine.map, **{key: value for key, value in given.items() if value is not None})
     values = board_values(name, build.lowered, build.identity, None if serve else build.golden)
     period, clock = values["period"] if period is None else period, machine.clock if clock is None else clock
     if not (period > 0 and 1 <= period * clock < 2**63):
@@ -89,7 +89,7 @@ def build_firmware(
     values |= {"map": memory, "stack_size": stack, "semihosting": not sources if semihosting is None else semihosting}
     values |= {"period": period, "clock": clock, "period_cycles": round(period * clock)}
     values["demonstrated"] = min(3, 1 + int(0.1 / period))
-    parts = ["startup", "main", "server" if serve else "self_test", *["qemu"] * (not sources)]
+    parts = ["startup", "main", "server" if serve else "self_test", *([] if sources else ["qemu"])]
     files = {f"{name}_{part}.c": render(f"board_{part}.c.j2", **values) for part in parts}
     files |= {f"{name}_board.h": render("board.h.j2", **values), f"{name}.ld": render("board.ld.j2", **values)}
 

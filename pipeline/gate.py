@@ -97,18 +97,18 @@ def verify(
             place = f"an emulated {lowered.target} ({cross.description})"
             checks.append(compared(place, lambda: EmulatedRunner(lowered, build.name, image()), scripts))
     checks.insert(0, on_host.result())
-    places = [check.name for check in checks]
+    platforms = [check.name for check in checks]
     if limits and all(check.passed for check in checks):
         checks += _within(build, limits, image() if cross else None, scripts[: 1 + len(recorded)])
     checks += text_checks(build, host, cross)
     if port is not None:
-        places.append(f"the board on '{port}'")
-        checks += _on_board(places[-1], lambda: build.board(port, baud, timeout), scripts, limits)
+        platforms.append(f"the board on '{port}'")
+        checks += _on_board(platforms[-1], lambda: build.board(port, baud, timeout), scripts, limits)
 
     if junit is not None:
         write_whole(junit, junit_xml(build.name, checks))
     require(checks)
-    return {"on": places, "calls": count_calls(scripts), "passed": [check.message for check in checks]}
+    return {"on": platforms, "calls": count_calls(scripts), "passed": [check.message for check in checks]}
 
 
 def further_scripts(build: Build, seed: int) -> list[list[Calls]]:

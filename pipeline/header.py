@@ -79,18 +79,18 @@ def _evaluated(facts: list[Fact], lowered: Lowered, name: str, header: str, comp
         printed = subprocess.run([path], capture_output=True, text=True, check=False).stdout.split()
     if len(printed) != len(facts):
         raise CheckError("a program that prints its macros crashes.")
-    return [float(figure) for figure in printed]
+    return [float(number) for number in printed]
 
 
 def _wrong_comments(lowered: Lowered, name: str, header: str) -> Iterator[str]:
-    """Firmware without floats copies its figures from these. A comment may be deleted, but may not be wrong."""
+    """Firmware without floats copies its constants from these. A comment may be deleted, but may not be wrong."""
     code = code_of(header)
     defined = {match[1]: match for match in re.finditer(r"#\s*define\s+(\w+)[^#;]*", code)}
     claims = [(header, CODING, CODING.index("=") + 1)]
     for elements in port_macros(lowered, name).values():
-        for macro, (signal, figures) in elements.items():
+        for macro, (signal, description) in elements.items():
             if match := defined.get(macro):
-                claims.append((header[match.start() : match.end()], f"{signal}: {figures}", len(signal) + 1))
+                claims.append((header[match.start() : match.end()], f"{signal}: {description}", len(signal) + 1))
     for text, expected, subject_length in claims:
         found = _words(" ".join(comment[0] for comment in comments_of(text)))
         if _holds(found, _words(expected[:subject_length])) and not _holds(found, _words(expected)):

@@ -19,7 +19,7 @@ from ..codegen.reference import Evaluator, Reference
 from ..codegen.sampling import uniform_with_corners
 
 WARM_UP_STEPS = 5
-# What onnxruntime's own arithmetic can explain: (a share of the span, a share of the value).
+# What onnxruntime's own arithmetic can explain: (a fraction of the span, a fraction of the value).
 SINGLE, HALF = (3e-4, 2e-5), (2e-2, 1e-2)
 
 Session = Callable[[Mapping[str, Array]], dict[str, Array]]

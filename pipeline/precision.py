@@ -19,16 +19,16 @@ from ..codegen.lower import Analysis, lower
 from ..codegen.lowered.statements import Assign, Dense, Lowered, flattened
 from ..codegen.operations import DENSE, LEARNED_DENSE
 from ..codegen.targets import target_named
-from .accuracy import Errors, Trial
+from .accuracy import AccuracyTest, Errors
 from .options import Options
 from .worst_case import run_generations, search_worst_case
 
-# Shares of the tolerance. Any worst case that is found is an underestimate, so a narrow pass is a miss.
-SAMPLED_SHARE, SEARCHED_SHARE = 0.6, 0.9
-SPARE_SHARE = 0.5  # what wider ranges may bring the error up to
+# Fractions of the tolerance. Any worst case that is found is an underestimate, so a narrow pass is a miss.
+SAMPLED_FRACTION, SEARCHED_FRACTION = 0.6, 0.9
+SPARE_FRACTION = 0.5  # what wider ranges may bring the error up to
 MARGINS = ((math.inf, math.inf), (4.0, MAX_MARGIN), (MARGIN, MAX_MARGIN))  # at 16 bits and at 32, best first
 MOST_GROUPS = 10  # of neighbouring layers, which are weighed together
-MOST_STEPS_FOR_ADVICE = 1000  # operations one after another, counting each turn of a loop
+MOST_STEPS_FOR_ADVICE = 1000  # operations one after another, counting each iteration of a loop
 RUGGED = 2.5  # times the error of samples
 LARGE_NETWORK = 5e4  # multiply-adds
 MAX_SEARCHES = MAX_RECALIBRATIONS = 3
@@ -49,24 +49,24 @@ class Choice:
         """With no state, inputs within their ranges must set no status bit."""
         return not self.analysis.program.states and self.errors.saturated > 0
 
-    def within(self, share: float) -> bool:
-        return self.errors.used <= share and not self.saturates
+    def within(self, fraction: float) -> bool:
+        return self.errors.used <= fraction and not self.saturates
 
     @property
     def is_good(self) -> bool:
         """Enough for `auto` to look no further."""
-        return self.within(SEARCHED_SHARE if self.searched else SAMPLED_SHARE)
+        return self.within(SEARCHED_FRACTION if self.searched else SAMPLED_FRACTION)
 
     @property
     def passes(self) -> bool:
-        return self.within(SEARCHED_SHARE if self.searched else 1)
+        return self.within(SEARCHED_FRACTION if self.searched else 1)
 
 
 class PrecisionSearch:
-    def __init__(self, analysis: Analysis, trial: Trial, options: Options) -> None:
+    def __init__(self, analysis: Analysis, trial: AccuracyTest, options: Options) -> None:
         self.analysis, self.trial, self.options = analysis, trial, options
         self.everything = frozenset(analysis.layers.names)
-        self._goal = SAMPLED_SHARE if analysis.program.has_memory else SEARCHED_SHARE
+        self._goal = SAMPLED_FRACTION if analysis.program.has_memory else SEARCHED_FRACTION
         self._searched_before, self._recalibrations = False, 0
 
     def _briefly(self, analysis: Analysis, wide: Set[str] | None) -> Choice:
@@ -81,18 +81,18 @@ class PrecisionSearch:
         network = any(node.operation in (DENSE, LEARNED_DENSE) for node in choice.analysis.source.step.nodes)
         if settled or not (network and run_generations(program.step) and (choice.passes if last else choice.is_good)):
             return choice
-        calls = search_worst_case(self.trial, self.trial.host(choice.lowered), SEARCHED_SHARE)
+        calls = search_worst_case(self.trial, self.trial.host(choice.lowered), SEARCHED_FRACTION)
         return replace(choice, errors=self.trial.measure(choice.lowered), searched=calls)
 
     def _searched(self, choice: Choice, goal: float) -> Choice:
         """The search is repeated for as long as it finds more, unless the first shows that there is little to find."""
         host, self._searched_before = self.trial.host(choice.lowered), True
-        doubtful = min(RUGGED * self.trial.measure_in_c(host, found=False).used, SAMPLED_SHARE)
+        doubtful = min(RUGGED * self.trial.measure_in_c(host, found=False).used, SAMPLED_FRACTION)
         doubtful *= work(choice.analysis.program.step) < LARGE_NETWORK or choice.wide in (None, self.everything)
         for attempt in range(MAX_SEARCHES):
             calls = search_worst_case(self.trial, host, goal, attempt)
             choice = replace(choice, errors=self.trial.measure_in_c(host), searched=choice.searched + calls)
-            if not doubtful < choice.errors.used <= min(goal, SEARCHED_SHARE):
+            if not doubtful < choice.errors.used <= min(goal, SEARCHED_FRACTION):
                 break
             doubtful = 1.05 * choice.errors.used
         return choice
@@ -103,12 +103,12 @@ class PrecisionSearch:
         if self.analysis.program.has_memory:
             return self._in_runs(plain, last)
         for wider in self._with_wider_ranges(plain):
-            goal = SEARCHED_SHARE if wider.errors.used <= 1.1 * plain.errors.used else SPARE_SHARE
+            goal = SEARCHED_FRACTION if wider.errors.used <= 1.1 * plain.errors.used else SPARE_FRACTION
             if wider.within(goal / 2) and (wider := self._searched(wider, goal)).within(goal):
                 return wider
-        if not last and self._searched_before and not plain.within(SEARCHED_SHARE):
+        if not last and self._searched_before and not plain.within(SEARCHED_FRACTION):
             return plain
-        choice = self._searched(plain, 10 if last else SEARCHED_SHARE)
+        choice = self._searched(plain, 10 if last else SEARCHED_FRACTION)
         # Inputs that saturate show an extreme that calibration missed, so it is repeated from them.
         if choice.saturates and (analysis := self._recalibrated()):
             self.analysis = analysis
@@ -217,7 +217,7 @@ class PrecisionSearch:
         if self.analysis.program.states or self._before_jumps or self.analysis.is_sound:
             return
         for analysis in self._wider_ranges(plain):
-            if plain.errors.used > SEARCHED_SHARE / 2:
+            if plain.errors.used > SEARCHED_FRACTION / 2:
                 return
             wider = self._briefly(analysis, plain.wide)
             if _operations(wider.lowered) <= _operations(plain.lowered):
@@ -231,7 +231,7 @@ class PrecisionSearch:
         coarse = narrow | {layers.of(given) for node in nodes if layers.of(node) in narrow for given in node.operands}
         coarse |= {layers.of(root) for entry in program.entries.values() for root in entry.roots if OUTPUTS in narrow}
         kinds = [layers.of(node) in coarse for node in nodes if node.operands]
-        tried = {(MARGIN * any(kinds), MARGIN * (not all(kinds)))}
+        tried = {(MARGIN if any(kinds) else 0, 0 if all(kinds) else MARGIN)}
         for at_16, at_32 in MARGINS:
             if (key := (at_16 if any(kinds) else 0, 0 if all(kinds) else at_32)) not in tried:
                 tried.add(key)
@@ -245,11 +245,14 @@ class PrecisionSearch:
         errors, precision = choice.errors, self.options.precision
         how = "even with 32-bit integers" if precision == "auto" else f"with --precision {precision}"
         name, span, allowed = self.trial.names[errors.worst], errors.span[errors.worst], errors.allowed[errors.worst]
-        found = f"'{name}' is off by {percent(errors.share)} of its span {how}; the tolerance is {percent(allowed)}"
+        error = percent(errors.worst_relative)
+        found = f"'{name}' is off by {error} of its span {how}; the tolerance is {percent(allowed)}"
         if self.trial.physical[errors.worst]:
-            found = f"'{name}' is off by {errors.share * span:.3g} {how}; the tolerance is {allowed * span:.3g}"
+            found = (
+                f"'{name}' is off by {errors.worst_relative * span:.3g} {how}; the tolerance is {allowed * span:.3g}"
+            )
         found += "." if errors.used > 1 else ", which a longer search could pass."
-        if errors.used <= SEARCHED_SHARE:
+        if errors.used <= SEARCHED_FRACTION:
             found = f"rounding takes an inner value out of its range {how}, on inputs that are within theirs."
         if precision == "int16":
             cause = f"Most of that comes from layer '{self.worst_layer(choice)}'."
@@ -268,5 +271,5 @@ def _operations(lowered: Lowered) -> int:
     return sum(e.size for value in values for e in schedule([value]) if e.op != "literal" or len(e.data) > 1)
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.2g}%" if share < 0.1 else f"{100 * share:.0f}%"
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.2g}%" if fraction < 0.1 else f"{100 * fraction:.0f}%"

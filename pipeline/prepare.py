@@ -114,9 +114,9 @@ def _open_settled_states(reader: OnnxReader, ranges: dict[str, Any], options: Op
         return
     opened = {name: {key: value for key, value in ranges[name].items() if key not in ("low", "high")} for name in given}
     program = OnnxReader(reader.model, replace(reader.reading, ranges=ranges | opened)).program()
-    for state, reach in settled_states(simplify(program), options.horizon or HORIZON).items():
+    for state, settled in settled_states(simplify(program), options.horizon or HORIZON).items():
         limits = given.get(state.data.name)
-        if limits and np.all(reach.radius > limits.radius / 100):
+        if limits and np.all(settled.radius > limits.radius / 100):
             ranges[state.data.name] = opened[state.data.name]
 
 

@@ -30,13 +30,13 @@ def preset_scripts(lowered: Lowered, golden: list[Calls], seed: int) -> list[lis
     exact, scripts = ExactRunner(lowered, StrictExact), []
     encoder = ExactRunner(lowered)
     for call in lowered.calls.values():
-        for place, share in [*product(range(4), (0.0, 1.0)), *[(None, None)] * mixed]:
+        for choice, fraction in [*product(range(4), (0.0, 1.0)), *[(None, None)] * mixed]:
             usual = golden[rng.integers(len(golden))].state
-            preset = {b.name: _placed(usual[b.name], ends, place, rng) for b, ends in bounds.items()}
+            preset = {b.name: _placed(usual[b.name], ends, choice, rng) for b, ends in bounds.items()}
             # The bounds are read from the program. A state that they allow may still be one that it cannot reach.
             with suppress(OverflowError):
                 script = Script(exact)
-                script.record(call.name, *_arguments(encoder, call, share, rng), preset=preset)
+                script.record(call.name, *_arguments(encoder, call, fraction, rng), preset=preset)
                 script.record("step", *_arguments(encoder, lowered.calls["step"], None, rng))
                 scripts.append(script.calls)
     return [*scripts, *_over_dirty_state(lowered, rng)]
@@ -56,27 +56,29 @@ def _over_dirty_state(lowered: Lowered, rng: np.random.Generator) -> Iterator[li
         yield script.calls
 
 
-def _arguments(exact: ExactRunner, call: Call, share: float | None, rng: np.random.Generator) -> Iterator[Array]:
-    """One row of codes for each argument: at this share of its range, or anywhere."""
+def _arguments(exact: ExactRunner, call: Call, fraction: float | None, rng: np.random.Generator) -> Iterator[Array]:
+    """One row of codes for each argument: at this fraction of its range, or anywhere."""
     ports = call.inputs, exact.lowered.calls["step"].outputs
     for encoder, port in zip(call.encoders, ports, strict=False):
         assert port
-        yield exact.raw(encoder, _point(port, share, rng)).outputs
+        yield exact.raw(encoder, _point(port, fraction, rng)).outputs
 
 
-def _point(port: Port, share: float | None, rng: np.random.Generator) -> Array:
-    if share is not None:
-        return np.asarray(port.low * (1 - share) + port.high * share)
+def _point(port: Port, fraction: float | None, rng: np.random.Generator) -> Array:
+    if fraction is not None:
+        return np.asarray(port.low * (1 - fraction) + port.high * fraction)
     return np.asarray(rng.choice(sampling.uniform_with_corners(Interval(port.low, port.high), 2, rng)))
 
 
-def _placed(usual: Array, ends: Interval, place: int | None, rng: np.random.Generator) -> Array:
-    """Places 0 to 3 are the two bounds and the values next to them. None chooses for each element, between them too."""
+def _placed(usual: Array, ends: Interval, choice: int | None, rng: np.random.Generator) -> Array:
+    """Choices 0 to 3 are the two bounds and their neighbours. None chooses for each element, between them too."""
     low, high = (np.where(np.isfinite(end), end, usual).astype(usual.dtype) for end in ends)
     if usual.dtype == np.float32:
         inside = np.nextafter(low, high), np.nextafter(high, low)
     else:
         inside = low + (low < high), high - (low < high)
-    shares = rng.random(len(usual))
-    places = np.array([low, high, *inside, (low * (1 - shares) + high * shares).astype(usual.dtype), usual])
-    return np.asarray(places[rng.integers(len(places), size=len(usual)) if place is None else place, range(len(usual))])
+    fractions = rng.random(len(usual))
+    candidates = np.array([low, high, *inside, (low * (1 - fractions) + high * fractions).astype(usual.dtype), usual])
+    return np.asarray(
+        candidates[rng.integers(len(candidates), size=len(usual)) if choice is None else choice, range(len(usual))]
+    )

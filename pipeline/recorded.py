@@ -19,7 +19,7 @@ Method = Literal["as listed", "by name", "in order"]  # how the columns were cho
 
 DATA_MARGIN = 2.0
 RANGE_SLACK = 1.1  # a sensor that rests at one end of its range reads a little past it
-# The share of rows that may lie outside an input's range. A surer choice of column takes more to doubt.
+# The fraction of rows that may lie outside an input's range. A surer choice of column takes more to doubt.
 MOST_OUTSIDE: dict[Method, float] = {"in order": 0.05, "by name": 0.2, "as listed": 1.0}
 
 
@@ -64,7 +64,7 @@ def read_inputs(
     lines = [f"Taking the columns of '{data}' {method}:"]
     for column, wanted, values in zip(columns, inputs, rows.T, strict=True):
         heading = f"column {column + 1} '{_with_unit(log.names[column], log.units[column])}'"
-        outside = _share_outside(values, wanted)
+        outside = _fraction_outside(values, wanted)
         if outside > MOST_OUTSIDE[method]:
             raise InputError(
                 f"{heading} of '{data}' runs from {values.min():g} to {values.max():g}, and {outside:.0%} of it is "
@@ -90,7 +90,7 @@ def _complete(rows: Array, width: int) -> Array:
     return rows
 
 
-def _share_outside(values: Array, wanted: Input) -> float:
+def _fraction_outside(values: Array, wanted: Input) -> float:
     low, high = Interval(np.array(wanted.low), np.array(wanted.high)).widened(RANGE_SLACK)
     # An input whose range is one point ignores its column.
     return float(np.mean((values < low) | (values > high))) if low < high else 0.0
@@ -104,7 +104,7 @@ def check_calibrates(rows: Array, inputs: Sequence[Input]) -> None:
                 f"the input '{wanted.name}' is {values[0]:g} in every row of the data, so the data gives it no range. "
                 f"Give '{wanted.tensor}' its range with --ranges, or use a log in which it moves."
             )
-        if _share_outside(values, wanted) == 1:
+        if _fraction_outside(values, wanted) == 1:
             raise InputError(
                 f"the data for the input '{wanted.name}' runs from {values.min():g} to {values.max():g}, wholly "
                 f"outside its range, {wanted.low:g} to {wanted.high:g}. Check its column, its unit and that range."

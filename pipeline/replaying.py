@@ -16,14 +16,14 @@ def replay(build: Build, recording: Recording, *, period: float, clock: float) -
     """Metrics of a loop that ran through Recording(build.host()). Raises CheckError if a bit differs.
 
     `cycles` is the modelled cost of all the entries called in one step, at its worst over steps spread through the
-    record, and `period_share` is that as a share of `period` seconds at `clock` hertz. Both are None on a core with no
-    timing model. A target with no core is replayed on the exact reference.
+    record, and `period_share` is that as a fraction of `period` seconds at `clock` hertz. Both are None on a core with
+    no timing model. A target with no core is replayed on the exact reference.
     """
     if mismatches := recording.mismatches(build.emulated() if build.image else build.exact()):
         raise CheckError(f"the C on the host and on the {build.lowered.target} differ at {mismatches} steps.")
     cycles = _worst_cycles(build, recording) if build.report["costs"]["cycles"] else None
-    share = cycles and cycles / (period * clock)
-    return {"steps": recording.steps, "mismatches": mismatches, "cycles": cycles, "period_share": share}
+    fraction = cycles and cycles / (period * clock)
+    return {"steps": recording.steps, "mismatches": mismatches, "cycles": cycles, "period_share": fraction}
 
 
 def _worst_cycles(build: Build, recording: Recording) -> int:

@@ -37,7 +37,7 @@ def compile_report(
         for layer in search.analysis.layers.names
     ]
     if search.worst_layer(choice):
-        harm = {layer: alone.share for group, alone in search.harm.items() for layer in group}
+        harm = {layer: alone.worst_relative for group, alone in search.harm.items() for layer in group}
         layers = [layer | {"error_at_16_bits": harm[layer["name"]]} for layer in layers]
     return {
         "trimtab": version("trimtab"),
@@ -48,7 +48,7 @@ def compile_report(
         "sample_time": program.sample_time,
         "proved": _proved(choice),
         "measured": {
-            "error": errors.share,
+            "error": errors.worst_relative,
             "worst_output": search.trial.names[errors.worst],
             "worst_layer": search.worst_layer(choice),
             "samples": errors.samples,
@@ -62,9 +62,9 @@ def compile_report(
         "costs": costs,
         "inputs": _signals(step.inputs),
         "outputs": [
-            signal | {"span": float(span), "error": float(share), "tolerance": float(allowed)}
-            for signal, span, share, allowed in zip(
-                _signals(step.outputs), errors.span, errors.shares, errors.allowed, strict=False
+            signal | {"span": float(span), "error": float(error), "tolerance": float(allowed)}
+            for signal, span, error, allowed in zip(
+                _signals(step.outputs), errors.span, errors.relative, errors.allowed, strict=False
             )
         ],
         "layers": [layer | {**by_layer[layer["name"]]} for layer in layers],
@@ -73,7 +73,7 @@ def compile_report(
 
 
 def _error_plots(errors: Errors, has_memory: bool) -> dict[str, list[float]]:
-    """The worst error in each slice of the calls, as a share of span, scaled to the worst output's tolerance."""
+    """The worst error in each slice of the calls, as a fraction of span, scaled to the worst output's tolerance."""
     plots = {"rank": np.quantile(errors.of_calls, np.arange(1, BINS + 1) / BINS), "level": errors.by_level}
     if has_memory:
         steps = np.array_split(errors.by_step, min(BINS, len(errors.by_step)))

@@ -17,7 +17,7 @@ from ..codegen.entries import Entry, Signal, variable
 from ..codegen.graph import Array, Interval, Node
 from ..codegen.lowered.statements import Lowered
 from ..runtime.runners import HostRunner
-from .accuracy import CHUNK, Script, Trial, saturations
+from .accuracy import CHUNK, AccuracyTest, Script, saturations
 
 EFFORT = 4e7  # multiply-adds in a generation of single calls
 RUN_EFFORT = 3e9  # and in all the generations of runs
@@ -30,10 +30,10 @@ NEAR_TIE = 2.0**-17  # wider than for samples, since a search tries so many more
 PROBE = 2.0**-20  # of the ranges
 
 
-def search_worst_case(trial: Trial, host: HostRunner, enough: float = np.inf, attempt: int = 0) -> int:
+def search_worst_case(trial: AccuracyTest, host: HostRunner, enough: float = np.inf, attempt: int = 0) -> int:
     """Adds the worst inputs that it finds to the trial, with any that set a status bit. Gives the count of calls.
 
-    It stops soon after an error of `enough`, as a share of the tolerance. Each attempt is longer than the last.
+    It stops soon after an error of `enough`, as a fraction of the tolerance. Each attempt is longer than the last.
     """
     rng, calls = np.random.default_rng(attempt), 0
     kind = _RunSearch if trial.program.has_memory else _CallSearch
@@ -60,7 +60,7 @@ class _Search(ABC):
     generations: int
     saturating: Array
 
-    def __init__(self, trial: Trial, name: str, host: HostRunner, rng: np.random.Generator) -> None:
+    def __init__(self, trial: AccuracyTest, name: str, host: HostRunner, rng: np.random.Generator) -> None:
         self.trial, self.name, self.host, self.rng = trial, name, host, rng
         self.entry, self.calls = trial.program.entries[name], 0
 
@@ -79,14 +79,14 @@ class _Search(ABC):
         return np.array(self.trial.answers(self.script(points), NEAR_TIE))
 
     def _worst(self, outputs: Array, expected: Array) -> Array:
-        """Each element's signed share of its tolerance, at the step where that is largest."""
+        """Each element's signed fraction of its tolerance, at the step where that is largest."""
         used = self.trial.used(self.name, outputs, expected)
         return np.asarray(np.take_along_axis(used, np.abs(used).argmax(axis=0)[None], axis=0)[0])
 
     def _is_singular(self, points: Array, elements: Array) -> Array:
         """Where the model itself moves by the tolerance within a millionth of the ranges, as an angle does at zero."""
-        nudge = 2 * PROBE * self.box.radius * self.rng.choice([-1, 1], points.shape)
-        moved = self._worst(*np.hsplit(self._expected(np.vstack([points + nudge, points - nudge])), 2))
+        fd_step = 2 * PROBE * self.box.radius * self.rng.choice([-1, 1], points.shape)
+        moved = self._worst(*np.hsplit(self._expected(np.vstack([points + fd_step, points - fd_step])), 2))
         return np.asarray(np.abs(moved[np.arange(len(points)), elements]) > 2)
 
     def evolved(self, points: Array, elements: Array, enough: float) -> Array:
@@ -121,8 +121,8 @@ class _Search(ABC):
 
     def _steps(self, count: int, width: int) -> Array:
         """Of every size, in all of the coordinates or in a few."""
-        size, share = 0.5 * 1e-5 ** self.rng.random((count, 1)), 2 * (0.5 / width) ** self.rng.random((count, 1))
-        moving = self.rng.random((count, width), np.float32) < share
+        size, fraction = 0.5 * 1e-5 ** self.rng.random((count, 1)), 2 * (0.5 / width) ** self.rng.random((count, 1))
+        moving = self.rng.random((count, width), np.float32) < fraction
         return np.asarray(moving * size * self.rng.standard_normal((count, width), np.float32))
 
     def _aligned(self, children: Array, sizes: Array, parents: Array, elements: Array, used: Array) -> Array:
@@ -131,7 +131,7 @@ class _Search(ABC):
 
 
 class _RunSearch(_Search):
-    def __init__(self, trial: Trial, name: str, host: HostRunner, rng: np.random.Generator) -> None:
+    def __init__(self, trial: AccuracyTest, name: str, host: HostRunner, rng: np.random.Generator) -> None:
         super().__init__(trial, name, host, rng)
         self.steps, self.width = min(RUN_STEPS, trial.horizon), len(self.entry.box.low)
         self.box = trial.boxes[name].tiled(self.steps * self.width)
@@ -163,7 +163,7 @@ class _RunSearch(_Search):
 
 
 class _CallSearch(_Search):
-    def __init__(self, trial: Trial, name: str, host: HostRunner, rng: np.random.Generator) -> None:
+    def __init__(self, trial: AccuracyTest, name: str, host: HostRunner, rng: np.random.Generator) -> None:
         super().__init__(trial, name, host, rng)
         self.box, self.saturating = trial.boxes[name], np.zeros((0, len(self.entry.box.low)))
         self.children, self.generations = int(np.clip(EFFORT / work(self.entry), 256, 768)), GENERATIONS
@@ -206,14 +206,14 @@ class _CallSearch(_Search):
         gradient = Gradient(Entry((*self.entry.inputs, *noise)), difference, self.state)
         worst = np.zeros((len(starts), sum(node.size for node in noise)))
 
-        def slope(points: Array) -> tuple[Array, Array]:
-            value, slopes = gradient(np.hstack([points, worst]), seeds)
-            of_points, of_noise = np.hsplit(slopes, [points.shape[1]])
+        def objective(points: Array) -> tuple[Array, Array]:
+            value, gradients = gradient(np.hstack([points, worst]), seeds)
+            of_points, of_noise = np.hsplit(gradients, [points.shape[1]])
             worst[:] = DEVIATIONS * of_noise / (np.linalg.norm(of_noise, axis=1, keepdims=True) + 1e-300)
             return value, of_points
 
         strides = np.outer(np.geomspace(0.5, 0.01, steps), 4.0 ** -self.rng.random(len(starts)))
-        return ascended(slope, starts, self.box, strides)
+        return ascended(objective, starts, self.box, strides)
 
     def _aligned(self, children: Array, sizes: Array, parents: Array, elements: Array, used: Array) -> Array:
         """The C gives one answer for all the inputs that share their codes, and the model's is furthest at a corner."""
@@ -228,13 +228,13 @@ class _CallSearch(_Search):
 
 
 def _leading(scores: Array, count: int) -> tuple[Array, Array]:
-    """Rows and columns of the greatest scores, after the greatest of each column has had its share of the places."""
+    """Rows and columns of the greatest scores, after the greatest of each column has had its quota."""
     columns = np.argsort(-scores.max(axis=0))[: max(count // 2, min(2 * count, 16))]
     rows = np.argsort(-scores.max(axis=1))[: max(count - len(columns), count // 2)]
     return np.append(scores[:, columns].argmax(axis=0), rows), np.append(columns, scores[rows].argmax(axis=1))
 
 
-def _with_rounding(entry: Entry, trial: Trial, lowered: Lowered) -> tuple[Entry, list[Node]]:
+def _with_rounding(entry: Entry, trial: AccuracyTest, lowered: Lowered) -> tuple[Entry, list[Node]]:
     """The entry on its rounded weights, with a further input of unit variance for each rounding at a dense layer."""
     noise: list[Node] = []
     analysis = trial.analysis

@@ -111,7 +111,7 @@ class Core:
         self._taken += address != self._next
         self._next = address + size
         self._visits[block] += 1
-        if self._visits[block] <= 2:  # a loop's later turns find the stack where its second did
+        if self._visits[block] <= 2:  # a loop's later iterations find the stack where its second did
             self._depth = max(self._depth, STACK_TOP - machine.reg_read(self._sp))
 
     def start(self, function: str, *arguments: int) -> None:

@@ -22,7 +22,7 @@ MASS = 9295.44  # kg
 PITCH_INERTIA = 75673.6  # kg m^2
 WING_AREA = 27.87  # m^2
 CHORD = 3.45  # m
-REFERENCE_CG = 0.35  # share of the chord
+REFERENCE_CG = 0.35  # fraction of the chord
 GRAVITY = 9.80665  # m/s^2
 ACTUATOR_TIME_CONSTANT = 0.03  # s
 ACTUATOR_DAMPING = 0.707
@@ -153,9 +153,9 @@ class F16:
 
     def linearize(self, at: F16State) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Continuous-time A (2 x 2) and B (2 x 1) of the airframe, with the elevator's position as input."""
-        point, nudge = np.array(at[:3]), 1e-4
-        slopes = [np.subtract(self.rates(*(point + d)), self.rates(*(point - d))) for d in nudge * np.eye(3)]
-        jacobian = np.transpose(slopes) / (2 * nudge)
+        point, fd_step = np.array(at[:3]), 1e-4
+        differences = [np.subtract(self.rates(*(point + d)), self.rates(*(point - d))) for d in fd_step * np.eye(3)]
+        jacobian = np.transpose(differences) / (2 * fd_step)
         return jacobian[:, :2], jacobian[:, 2:]
 
     def step(self, command: ArrayLike) -> NDArray[np.float64]:

@@ -53,11 +53,11 @@ class Sensors:
     def __init__(self, names: Sequence[str], noise: Mapping[str, float] | None, random: np.random.Generator) -> None:
         if unknown := [name for name in (*names, *(noise or {})) if name not in Signals._fields]:
             raise InputError(f"there is no sensor '{unknown[0]}'. Choose from {', '.join(Signals._fields)}.")
-        self._places = np.array([Signals._fields.index(name) for name in names])
-        self._noise, self._random = np.array(NOISE._replace(**(noise or {})))[self._places], random
+        self._indices = np.array([Signals._fields.index(name) for name in names])
+        self._noise, self._random = np.array(NOISE._replace(**(noise or {})))[self._indices], random
 
     def read(self, truth: Array) -> Array:
-        return np.asarray(truth[self._places] + self._noise * self._random.standard_normal(len(self._noise)))
+        return np.asarray(truth[self._indices] + self._noise * self._random.standard_normal(len(self._noise)))
 
 
 class F16Longitudinal:

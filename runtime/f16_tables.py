@@ -1,6 +1,6 @@
 """Low-fidelity longitudinal aerodynamics of the F-16, at zero sideslip, and its engine's thrust.
 
-The figures are the wind-tunnel measurements of NASA TP-1538 (Nguyen et al., 1979) as reduced in Stevens and Lewis,
+The values are the wind-tunnel measurements of NASA TP-1538 (Nguyen et al., 1979) as reduced in Stevens and Lewis,
 *Aircraft Control and Simulation*. They come from the NASA Engineering and Safety Center's check cases and agree with
 FlightMechanicsSimulator.jl. Body axes: x forward, z down, moments about 0.35 of the chord, nose up positive.
 Thrust with afterburner is as in TensorAeroSpace.

@@ -1,6 +1,6 @@
 """A thin square plate in a microwave oven with many sources, watched by a few infrared sensors.
 
-Temperatures are in degrees Celsius, and each source's power is a share of its full power.
+Temperatures are in degrees Celsius, and each source's power is a fraction of its full power.
 """
 
 import math
@@ -20,7 +20,7 @@ AMBIENT = 22.0
 ABSORBED_POWER = 0.055 * 850  # W from an average source at full power, with the plate at ambient
 STEFAN_BOLTZMANN = 5.670374e-8  # W / (m^2 K^4)
 KELVIN = 273.15
-EVEN_SHARE = 0.35  # of each source's heat; the rest follows its field
+EVEN_FRACTION = 0.35  # of each source's heat; the rest follows its field
 FIELD_SMOOTHING = 0.04  # m
 
 _FIELD_PARTS = 6  # real and imaginary, in three directions
@@ -30,7 +30,7 @@ _FIVE_SPOTS = [(10, 10), (4, 4), (4, 15), (15, 4), (15, 15)]
 
 @dataclass(frozen=True)
 class Material:
-    """A plate, in SI units. Its absorption grows by the share `absorption_rise` for each kelvin above ambient."""
+    """A plate, in SI units. Its absorption grows by the fraction `absorption_rise` for each kelvin above ambient."""
 
     density: float
     specific_heat: float
@@ -52,7 +52,7 @@ CFRP = Material(1550, 900, (2, 7))
 
 def ramp_and_hold(sample_time: float, hold: float = 80.0, rate: float = 8.0, duration: float = 1800.0) -> Array:
     """The set point at the end of each sample: from ambient, at `rate` kelvin a minute, up to `hold`."""
-    if not all(0 < figure < math.inf for figure in (sample_time, rate, duration)):
+    if not all(0 < value < math.inf for value in (sample_time, rate, duration)):
         raise InputError("a recipe's sample time, rate and duration must be positive.")
     return np.minimum(AMBIENT + rate / 60 * sample_time * np.arange(1, round(duration / sample_time) + 1), hold)
 
@@ -101,23 +101,25 @@ class Oven:
         angle = math.pi / 2 * self.drift * self.time / 3600
         fields = math.cos(angle) * self._first + math.sin(angle) * self._last
         intensities = np.einsum("spc,spc->sc", fields, fields)
-        strengths = (1 - EVEN_SHARE) * self._gains / intensities.mean(axis=1)
+        strengths = (1 - EVEN_FRACTION) * self._gains / intensities.mean(axis=1)
         self._fields, self._amplitudes = fields.reshape(len(fields), -1), np.sqrt(strengths)
         self._intensities = intensities * strengths[:, None]
 
     def heating(self, powers: ArrayLike) -> Array:
-        """W / m^2 in each cell, with the plate at ambient. One figure stands for every source."""
+        """W / m^2 in each cell, with the plate at ambient. One value stands for every source."""
         given = np.asarray(powers, np.float64)
         if given.shape not in ((), (1,), self._alive.shape) or not np.isfinite(given).all():
             raise InputError(
                 f"the oven takes finite powers: one for all sources, or one for each of {len(self._alive)}."
             )
-        shares = np.clip(given, 0, 1) * self._alive
-        uneven = shares @ self._intensities
+        duties = np.clip(given, 0, 1) * self._alive
+        uneven = duties @ self._intensities
         if self.coherence:
-            field = (np.sqrt(shares) * self._amplitudes @ self._fields).reshape(_FIELD_PARTS, -1)
+            field = (np.sqrt(duties) * self._amplitudes @ self._fields).reshape(_FIELD_PARTS, -1)
             uneven += self.coherence * (np.sum(field**2, axis=0) - uneven)
-        return np.asarray(ABSORBED_POWER / SIDE**2 * (EVEN_SHARE * shares @ self._gains + uneven)).reshape(CELLS, CELLS)
+        return np.asarray(ABSORBED_POWER / SIDE**2 * (EVEN_FRACTION * duties @ self._gains + uneven)).reshape(
+            CELLS, CELLS
+        )
 
     def _rates(self, plate: Array, heating: Array) -> Array:
         material, rise = self.material, plate - AMBIENT

@@ -1,4 +1,4 @@
-"""Shares the cycles of one call among the lines of its C."""
+"""Attributes the cycles of one call to the lines of its C."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Profiler:
 
     def cycles(self, core: Core, call: Callable[[], object]) -> Counter[str]:
         """Of a call on an unmetered core: modelled cycles, or instructions if the core has no model."""
-        spent, owner, following = Counter[str](), "", 0
+        spent, owner, next_address = Counter[str](), "", 0
 
         @cache
         def pieces(address: int, size: int) -> list[tuple[str | None, int]]:
@@ -42,9 +42,9 @@ class Profiler:
             return list(zip(self._owners[first - 1 : last], costs, strict=True))
 
         def on_block(_: unicorn.Uc, address: int, size: int, __: object) -> None:
-            nonlocal owner, following
-            spent[owner] += core.model.refill if core.model and address != following else 0
-            following = address + size
+            nonlocal owner, next_address
+            spent[owner] += core.model.refill if core.model and address != next_address else 0
+            next_address = address + size
             for named, cost in pieces(address, size):
                 owner = owner if named is None else named
                 spent[owner] += cost

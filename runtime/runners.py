@@ -163,13 +163,13 @@ class ExactRunner(CodeRunner):
     def __init__(self, lowered: Lowered, evaluator: type[Exact] = Exact) -> None:
         super().__init__(lowered)
         self._exact = evaluator(lowered)
-        self._in_turn = {name for name in lowered.functions if lowered.writes_state(name)}
+        self._sequential = {name for name in lowered.functions if lowered.writes_state(name)}
 
     def reset(self) -> None:
         self._exact.reset()
 
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
-        given, at_once = len(self._widths(function)), 1 if function in self._in_turn else LANES
+        given, at_once = len(self._widths(function)), 1 if function in self._sequential else LANES
         for rows in (slice(k, k + at_once) for k in range(0, len(status), at_once)):
             result, status[rows] = self._exact.call(function, *(array[rows] for array in arrays[:given]))
             for array in arrays[given:]:
@@ -208,7 +208,7 @@ class HostRunner(CodeRunner):
             raise CheckError(f"{name}_state is not the size that the stored program gives. Compile the model again.")
         self._loops: dict[str, Any] = {loop: getattr(self._library, f"trimtab__{loop}") for loop in loops}
         self.memory = np.zeros(1, self._layout)
-        self._pointer, self._share = self._ffi.from_buffer(self.memory), self._ffi.from_buffer
+        self._pointer, self._view = self._ffi.from_buffer(self.memory), self._ffi.from_buffer
         self._step_widths = tuple(buffer.size for buffer in lowered.functions["step"].parameters)
         self.reset()
 
@@ -217,16 +217,16 @@ class HostRunner(CodeRunner):
         self._library.trimtab__init(self._pointer)
 
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
-        share, arrays = self._share, arrays or [status]
-        self._loops[function](self._pointer, len(status), share(arrays[0]), share(arrays[-1]), share(status))
+        view, arrays = self._view, arrays or [status]
+        self._loops[function](self._pointer, len(status), view(arrays[0]), view(arrays[-1]), view(status))
 
     def step(self, inputs: ArrayLike) -> Array:
         """Closed loops call this most, so it does the least that it can in Python."""
         given, (width, count) = np.ascontiguousarray(inputs, np.float32), self._step_widths
         if given.shape[-1] != width:
             return super().step(inputs)
-        outputs, share = np.empty((*given.shape[:-1], count), np.float32), self._share
-        self._loops["whole_step"](self._pointer, given.size // width, share(given), share(outputs), self._ffi.NULL)
+        outputs, view = np.empty((*given.shape[:-1], count), np.float32), self._view
+        self._loops["whole_step"](self._pointer, given.size // width, view(given), view(outputs), self._ffi.NULL)
         return outputs
 
     def _call(self, entry: str, arguments: list[Array]) -> Result:
@@ -262,14 +262,14 @@ class EmulatedRunner(CodeRunner):
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
         called = self.lowered.functions[function]
         # Each array has no more than its natural alignment, which is all that the interface asks for.
-        places = [RAM + REGION // 4 * (2 + k) + array.itemsize for k, array in enumerate(arrays)]
+        addresses = [RAM + REGION // 4 * (2 + k) + array.itemsize for k, array in enumerate(arrays)]
         for row in range(len(status)):
-            for array, place in zip(arrays, places, strict=True):
-                self.core.write(place, array[row].tobytes())
-            returned = self.core.call(f"{self.name}_{function}", *[self.STATE] * called.has_state, *places)
+            for array, address in zip(arrays, addresses, strict=True):
+                self.core.write(address, array[row].tobytes())
+            returned = self.core.call(f"{self.name}_{function}", *[self.STATE] * called.has_state, *addresses)
             status[row] = returned if called.has_status else 0
             if arrays and called.parameters[-1].kind == "result":
-                arrays[-1][row] = np.frombuffer(self.core.read(places[-1], arrays[-1][row].nbytes), arrays[-1].dtype)
+                arrays[-1][row] = np.frombuffer(self.core.read(addresses[-1], arrays[-1][row].nbytes), arrays[-1].dtype)
 
     def _state(self, buffer: Buffer) -> Array:
         return np.asarray(

@@ -74,7 +74,7 @@ def rms(values, axis=None):
 
 
 def error_against_onnxruntime(build, model, shape=None, count=300):
-    """The host C's worst error, as a share of span, for a model with one input."""
+    """The host C's worst error, as a fraction of span, for a model with one input."""
     port, (_, run) = (
         build.lowered.calls["step"].inputs,
         open_session(cut_to(model, [item.name for item in model.graph.output])),

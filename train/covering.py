@@ -83,7 +83,7 @@ def cover_with_epsilon(
     """Few points that leave no hole larger than `epsilon`, in the box or among `candidates`."""
     low, span = _box(low, high)
     if not epsilon > 0:
-        raise InputError(f"Epsilon is {epsilon:g}. Give a share of the ranges above zero, such as 0.1.")
+        raise InputError(f"Epsilon is {epsilon:g}. Give a fraction of the ranges above zero, such as 0.1.")
     if candidates is not None:
         return _choose(np.asarray(candidates, dtype=np.float64), span, lambda _, radius: radius <= epsilon)
     too_few, count = 0, 1
@@ -126,9 +126,9 @@ def _largest_hole(points: Array, probes: int = _PROBES) -> tuple[float, Array, f
     trial, distances = trial[farthest], distances[farthest]
     for stride in np.geomspace(0.3, 1e-3, 60) * distances.max():
         moved = np.clip(trial + stride * random.standard_normal(trial.shape), 0, 1)
-        reach = tree.query(moved)[0]
-        better = reach > distances
-        trial[better], distances[better] = moved[better], reach[better]
+        moved_distances = tree.query(moved)[0]
+        better = moved_distances > distances
+        trial[better], distances[better] = moved[better], moved_distances[better]
     return float(distances.max()), trial[distances.argmax()], typical
 
 
@@ -161,8 +161,8 @@ def _spread(count: int, axes: int, seed: int) -> tuple[Array, float]:
     points = qmc.Halton(axes, seed=seed).random(count)
     for rate in np.geomspace(0.3, 0.01, 60):
         distances, owners = KDTree(points).query(probes)
-        reach = np.zeros(count)
-        np.maximum.at(reach, owners, distances)
-        farthest = distances == reach[owners]
+        radii = np.zeros(count)
+        np.maximum.at(radii, owners, distances)
+        farthest = distances == radii[owners]
         points[owners[farthest]] += rate * (probes[farthest] - points[owners[farthest]])
     return points, _largest_hole(points, size)[0]

@@ -14,9 +14,9 @@ import torch
 from ..blocks.trim import Trim
 from ..codegen import CheckError, InputError
 from ..codegen.onnx_io.model_file import METADATA_KEY
-from ..pipeline.accuracy import Trial
+from ..pipeline.accuracy import AccuracyTest
 from ..pipeline.options import Options
-from ..pipeline.precision import SAMPLED_SHARE, PrecisionSearch
+from ..pipeline.precision import SAMPLED_FRACTION, PrecisionSearch
 from ..pipeline.prepare import prepare
 from .dataset import Array, Dataset, Signals
 from .export import to_onnx
@@ -143,15 +143,15 @@ def _trim(models: Sequence[Model], data: Dataset, rmse: Array) -> Trim:
 def _reachable_tolerance(model: onnx.ModelProto) -> float:
     """Just above what 32 bits give, so that the compiler then widens every layer and passes.
 
-    The compiler tests on inputs far wilder than any log, where a sound model may magnify the least rounding.
+    The compiler tests on inputs far harsher than any log, where a sound model may magnify the least rounding.
     """
     options = Options(precision="int32")
     try:
         analysis = prepare(model, options).analysis
     except (CheckError, InputError):  # the file still runs as ONNX, and compiling it will name the cause
         return 0.0
-    errors = PrecisionSearch(analysis, Trial(analysis, options.horizon, None), options).closest().errors
-    return min(1.0, 0.95 * errors.share / SAMPLED_SHARE)
+    errors = PrecisionSearch(analysis, AccuracyTest(analysis, options.horizon, None), options).closest().errors
+    return min(1.0, 0.95 * errors.worst_relative / SAMPLED_FRACTION)
 
 
 def _describe(signals: Signals) -> dict[str, Any]:

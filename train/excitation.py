@@ -48,15 +48,15 @@ def multisine(
 def doublets(samples: int, sample_time: float, width: float, *, amplitude: ArrayLike = 1.0, channels: int = 1) -> Array:
     """One doublet per channel, in turn: `width` seconds of rest, `width` up, `width` down, then rest."""
     _check_size(samples, sample_time, channels)
-    pulse, turn = _whole_samples(width, sample_time), samples // channels
-    if 3 * pulse > turn:
+    pulse, slot = _whole_samples(width, sample_time), samples // channels
+    if 3 * pulse > slot:
         raise InputError(
             f"{channels} doublets of width {width:g} s need {3 * width * channels:g} s, and the record has "
             f"{samples * sample_time:g} s. Lengthen the record or narrow the doublets."
         )
     signal = np.zeros((samples, channels))
     for channel in range(channels):
-        start = channel * turn + pulse
+        start = channel * slot + pulse
         signal[start : start + 2 * pulse, channel] = np.repeat([1.0, -1.0], pulse)
     return signal * np.asarray(amplitude, dtype=np.float64)
 

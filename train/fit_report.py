@@ -17,13 +17,13 @@ _PLOTTED_ROWS = 5000
 
 def summary(result: Fit) -> list[str]:
     model, data, (epsilon, hole, typical) = result.model, result.model.data, result.coverage
-    pace = f" of {data.sample_time:g} s" if data.sample_time else ""
+    period = f" of {data.sample_time:g} s" if data.sample_time else ""
     kind = "Model" if len(model.labels) == 1 else f"A committee of {len(model.labels)}"
-    places = zip(
+    point = zip(
         [*data.inputs.names, *data.outputs.names], hole, [*data.inputs.units, *data.outputs.units], strict=True
     )
     return [
-        f"Data: {len(data):,} samples{pace} in {len(data.records)} record{'s' * (len(data.records) > 1)}.",
+        f"Data: {len(data):,} samples{period} in {len(data.records)} record{'s' if len(data.records) > 1 else ''}.",
         *(f"Note: {note}" for note in data.notes),
         f"{kind}, with {model.weights} weights: {'; '.join(model.labels)}.",
         "No network was clearly better than the linear baseline, or none was asked for."
@@ -31,7 +31,7 @@ def summary(result: Fit) -> list[str]:
         else f"Linear baseline, with {result.baseline.weights} weights: {result.baseline.labels[0]}.",
         f"Coverage: half of the box that the signals span is within {typical:.2g} of a sample, and all of it within "
         f"{epsilon:.2g}, taking each range as 1.",
-        f"The largest hole is at {', '.join(f'{name} = {value:.4g} {unit}'.strip() for name, value, unit in places)}.",
+        f"The largest hole is at {', '.join(f'{name} = {value:.4g} {unit}'.strip() for name, value, unit in point)}.",
     ]
 
 
@@ -48,8 +48,8 @@ def write_fit_report(result: Fit, path: str | Path) -> None:
 
 
 def fit_page(result: Fit) -> bytes:
-    ranked = sorted(result.trials, key=lambda trial: trial.score)
-    candidates = [[trial.label, str(trial.size), f"{trial.score:.2%}"] for trial in ranked]
+    ranked = sorted(result.candidates, key=lambda candidate: candidate.score)
+    candidates = [[candidate.label, str(candidate.size), f"{candidate.score:.2%}"] for candidate in ranked]
     tables = {
         "Error": error_table(result),
         "Candidates": [["structure", "weights", "held-out RMSE, of the outputs' deviation"], *candidates],

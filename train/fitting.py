@@ -31,14 +31,14 @@ from .selection import (
     unfamiliar_inputs,
 )
 from .threads import one_thread
-from .validation import Fold, Trial, best_stage, free_run_errors, make_fold, make_folds
+from .validation import Candidate, Fold, best_stage, free_run_errors, make_fold, make_folds
 
 Tried = TypeVar("Tried")
 
 MODEL_KINDS = ("auto", "linear", "narx", "state-space", "gru", "graybox")
 
-# An independent error of this share of the RMSE adds under 5% to it, even if it is at its worst all the time.
-_ROUNDING_SHARE = 0.3
+# An independent error of this fraction of the RMSE adds under 5% to it, even if it is at its worst all the time.
+_ROUNDING_FRACTION = 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +58,11 @@ class FittedModel:
 
     @property
     def tolerance(self) -> float:
-        """The share of span that fixed point may cost."""
+        """The fraction of span that fixed point may cost."""
         rmse = np.minimum(self.held_out_rmse, self.training_rmse)
-        share = np.min(_ROUNDING_SHARE * rmse / np.ptp(self.data.outputs.limits, axis=0))
+        fraction = np.min(_ROUNDING_FRACTION * rmse / np.ptp(self.data.outputs.limits, axis=0))
         # In a slow plant, rounding keeps adding up long after the steps over which the compiler measures it.
-        return float(np.clip(share * min(1, HORIZON / self.horizon), 1e-6, 1e-2))
+        return float(np.clip(fraction * min(1, HORIZON / self.horizon), 1e-6, 1e-2))
 
     @property
     def equations(self) -> Equations:
@@ -96,7 +96,7 @@ class FittedModel:
 class Fit:
     model: FittedModel
     baseline: FittedModel  # the best linear model, fitted and chosen with the same care
-    trials: tuple[Trial, ...]
+    candidates: tuple[Candidate, ...]
 
     @cached_property
     def coverage(self) -> Coverage:
@@ -119,12 +119,12 @@ def fit(
     effort: float = 1.0,
     time: ColumnKey | None = None,
     sample_time: float | None = None,
-    progress: Callable[[str, float], None] = lambda step, share: None,
+    progress: Callable[[str, float], None] = lambda step, fraction: None,
 ) -> Fit:
     """Learn how `outputs` respond to `inputs`, choosing everything by cross-validation on these logs.
 
     `model` is one of `MODEL_KINDS`; "auto" takes the best of linear, NARX and state-space, or the gray box if
-    `equations` is given. `effort` scales the length of the search. `progress` gets each step and the share done.
+    `equations` is given. `effort` scales the length of the search. `progress` gets each step and the fraction done.
     """
     kind = "graybox" if model == "auto" and equations is not None else model
     _check_options(kind, equations, seed, effort)
@@ -139,13 +139,13 @@ def fit(
 
     with one_thread():
         horizon = choose_horizon(data, random)
-        folds, whole = make_folds(data, horizon, random), make_fold(data, NOTHING, horizon, random)
+        folds, full_fold = make_folds(data, horizon, random), make_fold(data, NOTHING, horizon, random)
         unfamiliar = unfamiliar_inputs(data)
         search = Search(data, folds, max_weights, effort, random, lambda label, done: progress(label, 0.8 * done))
         linear = _require(search.try_linear(), "linear", max_weights)
         best_linear = choose_linear(linear, folds, unfamiliar)
-        baseline = fitted = _finish([best_linear], whole, effort / 10, random)
-        others: list[list[Trial]] = []
+        baseline = fitted = _finish([best_linear], full_fold, effort / 10, random)
+        others: list[list[Candidate]] = []
         if cell:
             progress("gray box", 0.3)
             others = [search.try_cell("gray box", cell)]
@@ -159,18 +159,18 @@ def fit(
             committee = choose_committee(others, max_weights, len(data))
             if kind != "auto" or beats_linear(committee, best_linear, folds, unfamiliar):
                 progress("fitting the chosen model to all the data", 0.8)
-                fitted = _finish(committee, whole, effort, random)
+                fitted = _finish(committee, full_fold, effort, random)
     progress("done", 1.0)
     return Fit(fitted, baseline, (*linear, *map(best_stage, others)))
 
 
-def _finish(committee: list[Trial], whole: Fold, effort: float, random: np.random.Generator) -> FittedModel:
-    data = whole.training.data
-    members = tuple(refit(trial, whole, effort / len(committee), random) for trial in committee)
+def _finish(committee: list[Candidate], full_fold: Fold, effort: float, random: np.random.Generator) -> FittedModel:
+    data = full_fold.training.data
+    members = tuple(refit(candidate, full_fold, effort / len(committee), random) for candidate in committee)
     held_out = np.concatenate(held_out_errors(committee))
-    training = combine([free_run_errors(member, whole.scoring) for member in members])
+    training = combine([free_run_errors(member, full_fold.scoring) for member in members])
     rmse = [data.outputs.deviation * np.sqrt(np.mean(errors**2, axis=0)) for errors in (held_out, training)]
-    return FittedModel(tuple(trial.label for trial in committee), members, data, whole.horizon, *rmse)
+    return FittedModel(tuple(candidate.label for candidate in committee), members, data, full_fold.horizon, *rmse)
 
 
 def _check_options(kind: str, equations: Equations | None, seed: int, effort: float) -> None:
@@ -182,10 +182,10 @@ def _check_options(kind: str, equations: Equations | None, seed: int, effort: fl
         raise InputError(f"Got seed {seed} and effort {effort:g}. The seed must be 0 or more, the effort above 0.")
 
 
-def _require(trials: list[Tried], kind: str, max_weights: int) -> list[Tried]:
-    if not trials:
+def _require(candidates: list[Tried], kind: str, max_weights: int) -> list[Tried]:
+    if not candidates:
         raise InputError(
             f"No {kind} model of these signals fits within {max_weights} weights and the rows at hand. "
             "Raise --max-weights, use fewer columns, or record longer unbroken stretches."
         )
-    return trials
+    return candidates

@@ -89,11 +89,11 @@ class Model:
         state = states[0] = np.clip(first, low, high)
         priming = int(segments.primed.sum(axis=0).max())
         rows = zip(range(length), unclipped, unclipped[..., :size], states[1:], strict=False)
-        for time, result, proposed, following in rows:
+        for time, result, proposed, next_state in rows:
             step(time, state, result)
             if time < priming:
                 proposed[...] += (segments.primed[time, :, None] * (measured[time] - result[:, size:])).dot(gain)
-            state = np.minimum(np.maximum(proposed, low, out=following), high, out=following)
+            state = np.minimum(np.maximum(proposed, low, out=next_state), high, out=next_state)
         return Run(states[:-1], unclipped[:-1], np.clip(unclipped[:-1, :, size:], *self.output_limits))
 
 

@@ -14,7 +14,7 @@ from .threads import one_thread
 from .through_time import Simulation
 
 EFFECTS = (0.5, 1.1)  # of the actuator, over the runs
-DOUBT = 0.1  # how far the estimate of that effect may be off, as a share
+DOUBT = 0.1  # how far the estimate of that effect may be off, as a fraction
 RELIANCE = 0.2  # the cost of the baseline's integral, on the scale of `effort`
 DECAY = 2e-7
 SETTLING, HOLD, RUN = 6, (5, 7), 20  # in time constants of the reference model
@@ -53,8 +53,8 @@ def train_mrac(
 ) -> Array:
     """The weights for `design.program`, from runs of random steps between two goals, with one sample of delay.
 
-    The runs spread over the conditions and over the actuator's effect. The cost is the tracking error as a share of
-    the goals' span, and `effort` times each change of command as a share of half the actuator's travel.
+    The runs spread over the conditions and over the actuator's effect. The cost is the tracking error as a fraction of
+    the goals' span, and `effort` times each change of command as a fraction of half the actuator's travel.
     Goals and conditions are by default the ranges of their inputs. With no actuator, commands act as they are.
     """
     goals, conditions = goals or _ends(design.goal), conditions or _ends(design.condition)
@@ -72,14 +72,14 @@ def train_mrac(
     law = design.law(weights, state, effect * misjudged, (1.0 - effect * misjudged) * middle)
     moved = actuator.moved(motion, sent, design.baseline.reference.sample_time) if actuator else motion
     position = (motion[0] + moved[0]) / 2 if actuator else sent
-    following = state + design.change(state, middle + effect * (position - middle))
+    next_state = state + design.change(state, middle + effect * (position - middle))
     errors = [
         scored * (state[0] - law.reference) / (goals[1] - goals[0]),
         scored * (law.command - sent) * (effort / half),
         # The integral would hide any steady error of the network, but only after a jolt on engaging.
         scored * law.integral * (RELIANCE / half),
     ]
-    updates = law.updates | {state: following, motion: moved, sent: law.command}
+    updates = law.updates | {state: next_state, motion: moved, sent: law.command}
     script = _script(design, goals, conditions, runs, rng)
     simulation = Simulation([*design.conditions, design.goal, case], script, updates, errors, weights)
     return simulation.tuned(design.untrained(rng), DECAY, evaluations)
@@ -88,20 +88,20 @@ def train_mrac(
 def _script(
     design: Mrac, goals: tuple[float, float], conditions: tuple[float, float], runs: int, rng: np.random.Generator
 ) -> Array:
-    """For each step of each run: any condition, the goal, the effect, its estimate's share, and whether it counts."""
+    """For each step of each run: any condition, the goal, the effect, its relative estimate, and whether it counts."""
     reference, knots = design.baseline.reference, design.baseline.knots
-    period, beat = reference.sample_time, 1 / reference.frequency
-    steps, settling = round(RUN * beat / period), round(SETTLING * beat / period)
+    period, time_constant = reference.sample_time, 1 / reference.frequency
+    steps, settling = round(RUN * time_constant / period), round(SETTLING * time_constant / period)
 
     def spread(low: float, high: float) -> Array:
         return rng.permutation(np.linspace(low, high, runs))
 
-    hold, amplitude = (HOLD[0] * beat, HOLD[1] * beat), (goals[1] - goals[0]) / 2
-    moves = random_steps(steps, period, hold, amplitude=amplitude, channels=runs, seed=rng)
-    places = np.arange(len(knots))
+    hold, amplitude = (HOLD[0] * time_constant, HOLD[1] * time_constant), (goals[1] - goals[0]) / 2
+    offsets = random_steps(steps, period, hold, amplitude=amplitude, channels=runs, seed=rng)
+    indices = np.arange(len(knots))
     columns = (
-        np.interp(spread(*np.interp(conditions, knots, places)), places, knots),
-        np.mean(goals) + moves,
+        np.interp(spread(*np.interp(conditions, knots, indices)), indices, knots),
+        np.mean(goals) + offsets,
         spread(*EFFECTS),
         spread(1 - DOUBT, 1 + DOUBT),
         np.arange(steps)[:, None] >= settling,

@@ -51,7 +51,7 @@ class _Form(NamedTuple):
 
     model: Program
     locals: list[_Local]  # one for each knot
-    slopes: Array  # of the model's error in the outputs, by an error in the command
+    jacobian: Array  # of the model's error in the outputs, with respect to an error in the command
     knots: Sequence[float] = (0.0,)
     condition: Value | None = None
     realisation: Realisation | None = None
@@ -94,7 +94,7 @@ def design_mrac(
 
     # Learning is smoothed over the reference model's time constant, and ignores what the noise leaves after that.
     noise, smoothing = plant.noise[order], float(np.exp(-reference.frequency * reference.sample_time))
-    scatter = np.linalg.norm(least_squares_weights(form.slopes, noise) * noise) * (1 - smoothing) / travel.radius[0]
+    scatter = np.linalg.norm(least_squares_weights(form.jacobian, noise) * noise) * (1 - smoothing) / travel.radius[0]
     dead_zone = float(np.clip(scatter, Adaptation.dead_zone, MAX_DEAD_ZONE))
     state_noise = np.pad(noise, (0, form.realisation.hidden if form.realisation else 0))
     command_noise = COMMAND_NOISE * 2 * travel.radius[0]
@@ -132,7 +132,7 @@ def _measured_form(
 ) -> _Form:
     """The plant's own equations, on its outputs."""
     assert plant.measured_states is not None and plant.outputs.range
-    places, ranges = plant.measured_states[order], [plant.outputs.range.at(order), trained_range(plant.commands)]
+    indices, ranges = plant.measured_states[order], [plant.outputs.range.at(order), trained_range(plant.commands)]
     names, condition, knots, local_models = plant.disturbances.labels, None, [0.0], []
     if schedule:
         signal = part(plant.disturbances, [looked_up(schedule, {n: k for k, n in enumerate(names)}, "disturbance")])
@@ -143,15 +143,15 @@ def _measured_form(
         points = rests({schedule: knot} if schedule else {})
         checked = [plant.linearise(point)[order.tolist(), 0] for point in points]
         nominal, rest = checked[MIDDLE], points[MIDDLE]
-        a, b = nominal.A[np.ix_(places, places)], nominal.B[places, 0]
+        a, b = nominal.A[np.ix_(indices, indices)], nominal.B[indices, 0]
         local_models.append(_Local(a, b, rest.outputs[order], rest.commands[0], checked))
 
     def change(z: Value, u: Value, *scheduled: Value) -> Value:
         held = [scheduled[0] if name == schedule else x for name, x in zip(names, rest.disturbances, strict=True)]
-        return plant.equations(z[np.argsort(places)], u, tt.stack(held) if held else ())[0][places] - z
+        return plant.equations(z[np.argsort(indices)], u, tt.stack(held) if held else ())[0][indices] - z
 
-    slopes = local_models[len(knots) // 2].b
-    return _Form(_change_model(change, ranges), local_models, slopes, knots, condition)
+    jacobian = local_models[len(knots) // 2].b
+    return _Form(_change_model(change, ranges), local_models, jacobian, knots, condition)
 
 
 def _filtered_form(plant: PlantModel, order: Array, points: list[OperatingPoint]) -> _Form:

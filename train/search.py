@@ -15,7 +15,7 @@ from .model import Model, poles
 from .networks import SHARP, SMOOTH, Prior, add_units, weights_per_unit
 from .segments import NOTHING, for_training
 from .selection import choose_committee, held_out_errors
-from .validation import USUAL_HORIZON, Fold, Path, Stage, Trial, best_stage, cross_validate, relax, score
+from .validation import USUAL_HORIZON, Candidate, Fold, Path, Stage, best_stage, cross_validate, relax, score
 
 Start = Callable[[Dataset, Sequence[slice], int, Indices], Model]
 
@@ -80,9 +80,9 @@ class Search:
     random: np.random.Generator
     report: Callable[[str, float], None]
     spent: float = 0.0  # in efforts
-    linear: dict[tuple[str, int], Trial] = field(default_factory=dict)
+    linear: dict[tuple[str, int], Candidate] = field(default_factory=dict)
 
-    def try_linear(self) -> list[Trial]:
+    def try_linear(self) -> list[Candidate]:
         dead_times = np.zeros(len(self.data.inputs), dtype=np.int64)
         suspected = starts.find_dead_times(self.data)
         if suspected.any():
@@ -95,11 +95,11 @@ class Search:
                 or order <= 2
                 or (kind == "state-space" and order <= 4 + len(self.data.outputs) // 2)
             )
-            if affordable and (trial := self._fit_linear(kind, order, dead_times)):
-                self.linear[kind, order] = trial
+            if affordable and (candidate := self._fit_linear(kind, order, dead_times)):
+                self.linear[kind, order] = candidate
         return list(self.linear.values())
 
-    def try_networks(self, kinds: Sequence[str]) -> list[list[Trial]]:
+    def try_networks(self, kinds: Sequence[str]) -> list[list[Candidate]]:
         """Add a tanh layer to the linear models, then try the best of those again in other ways."""
         queues = [
             sorted((t for (k, _), t in self.linear.items() if k == kind), key=lambda t: t.score * t.size**0.3)
@@ -107,8 +107,8 @@ class Search:
         ]
         bases = [queue[rank] for rank in range(max(map(len, queues))) for queue in queues if rank < len(queue)]
         first, *others = _SHORT_LOG_RECIPES if len(self.data) <= _SHORT_LOG else _LONG_LOG_RECIPES
-        paths: list[list[Trial]] = []
-        scores: dict[Trial, float] = {}
+        paths: list[list[Candidate]] = []
+        scores: dict[Candidate, float] = {}
         halfway = (self.spent + self.effort) / 2
         for base in bases[: _MOST_BASES + 2]:
             if (self.spent < halfway or len(paths) < len(kinds)) and (path := self._fit_network(base, first)):
@@ -116,7 +116,7 @@ class Search:
                 scores[base] = best_stage(path).score
         leaders = sorted(scores, key=scores.__getitem__)[:_MOST_BASES]
         for index, recipe in enumerate(others):
-            # By now both priors have had a turn.
+            # By now both priors have been tried.
             if index == 1 and paths and not self._promising(paths):
                 break
             for base in leaders[: recipe.bases]:
@@ -124,21 +124,21 @@ class Search:
                     paths.append(path)
         return paths
 
-    def try_grus(self) -> list[list[Trial]]:
+    def try_grus(self) -> list[list[Candidate]]:
         models = {units: gru(self.data, units, self.random) for units in _GRU_UNITS}
         allowed = {units: model for units, model in models.items() if len(model.parameters) <= self.max_weights}
         return [self.try_cell(f"GRU, {units} units", model) for units, model in allowed.items()]
 
-    def try_cell(self, label: str, model: Model) -> list[Trial]:
+    def try_cell(self, label: str, model: Model) -> list[Candidate]:
         """A PyTorch cell costs some ten times as much to train, so it is validated on fewer folds."""
         folds = self.folds[1::3] if len(self.data) <= _SHORT_LOG else self.folds[1:2]
         return self._validate(label, lambda fold: train_cell(model, fold, _CELL_DECAYS, self.effort), folds, 2)
 
-    def _promising(self, paths: list[list[Trial]]) -> bool:
+    def _promising(self, paths: list[list[Candidate]]) -> bool:
         committee = choose_committee(paths, self.max_weights, len(self.data))
-        return score(held_out_errors(committee)) < min(trial.score for trial in self.linear.values())
+        return score(held_out_errors(committee)) < min(candidate.score for candidate in self.linear.values())
 
-    def _fit_linear(self, kind: str, order: int, dead_times: Indices) -> Trial | None:
+    def _fit_linear(self, kind: str, order: int, dead_times: Indices) -> Candidate | None:
         start = _STARTS[kind]
         if not all(starts.supports(start, self.data, fold.pieces, order) for fold in self.folds):
             return None
@@ -161,7 +161,7 @@ class Search:
         delay = f", dead time {'/'.join(map(str, dead_times))}" if dead_times.any() else ""
         return best_stage(self._validate(f"linear {kind}, order {order}{delay}", path, self.folds, 4))
 
-    def _fit_network(self, base: Trial, recipe: Recipe) -> list[Trial]:
+    def _fit_network(self, base: Candidate, recipe: Recipe) -> list[Candidate]:
         seed = self.random.integers(2**32)
         units = min(recipe.units, (self.max_weights - base.size) // weights_per_unit(base.stage(self.folds[0]).model))
 
@@ -174,8 +174,8 @@ class Search:
         label = f"{base.label.removeprefix('linear ')}, {units} units"
         return self._validate(label, path, self.folds, 4) if units > 0 else []
 
-    def _validate(self, label: str, path: Path, folds: Sequence[Fold], least: int) -> list[Trial]:
-        trials = cross_validate(label, path, folds, least)
-        self.spent += sum(stage.model.work for stage in trials[-1].stages.values()) / _WORK_PER_EFFORT
+    def _validate(self, label: str, path: Path, folds: Sequence[Fold], least: int) -> list[Candidate]:
+        candidates = cross_validate(label, path, folds, least)
+        self.spent += sum(stage.model.work for stage in candidates[-1].stages.values()) / _WORK_PER_EFFORT
         self.report(label, min(1.0, self.spent / self.effort))
-        return trials
+        return candidates

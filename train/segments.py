@@ -84,8 +84,8 @@ def _informative(data: Dataset, spans: list[Span], held_out: slice, count: int) 
         return spans
     distance = np.abs(data.outputs.values).max(axis=1)
     distance[held_out] = 0
-    reach = {span: distance[span[1] : span[2]].max() for span in spans}
-    rare = [span for span in sorted(spans, key=lambda span: -reach[span])[: count // 2] if reach[span] > _RARE]
+    farthest = {span: distance[span[1] : span[2]].max() for span in spans}
+    rare = [span for span in sorted(spans, key=lambda span: -farthest[span])[: count // 2] if farthest[span] > _RARE]
     others = sorted(set(spans) - set(rare))
     return rare + [others[index] for index in _spread(len(others), count - len(rare))]
 

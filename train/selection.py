@@ -1,4 +1,4 @@
-"""From cross-validated trials to the models that ship."""
+"""From cross-validated candidates to the models that ship."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,12 +11,12 @@ from .levenberg import train, work_per_iteration
 from .model import Model
 from .networks import Network
 from .segments import NOTHING, Segments, for_scoring, for_training
-from .validation import USUAL_HORIZON, Fold, Trial, best_stage, free_run_errors, score
+from .validation import USUAL_HORIZON, Candidate, Fold, best_stage, free_run_errors, score
 
 _ALONE = 1.25  # nothing outvotes a single network where it strays
 _LUCK = 25.0  # over the square root of rows times members
 _PER_MEMBER = 0.003  # the gain that pays for another member
-_WORST_MEMBER = 2.0  # times the best trial's error
+_WORST_MEMBER = 2.0  # times the best candidate's error
 _WORTHWHILE = 0.95  # times the linear model's error
 _STRAYED = 1.3  # times the error of the best fold's model
 _MOST_POLISH_ROWS = 20_000
@@ -36,12 +36,12 @@ def trimmed(members: int) -> int:
     return (members + 1) // 4
 
 
-def held_out_errors(members: Sequence[Trial]) -> list[Array]:
+def held_out_errors(members: Sequence[Candidate]) -> list[Array]:
     return [combine(errors) for errors in zip(*(member.errors for member in members), strict=True)]
 
 
-def choose_committee(paths: Sequence[Sequence[Trial]], max_weights: int, rows: int) -> list[Trial]:
-    """The best few trials, at most one from each path.
+def choose_committee(paths: Sequence[Sequence[Candidate]], max_weights: int, rows: int) -> list[Candidate]:
+    """The best few candidates, at most one from each path.
 
     Averaging does part of the work of weight decay, so committees that skip the early stages are tried too.
     A small committee may owe its score to luck, the more so on a short log, so it is handicapped.
@@ -49,15 +49,15 @@ def choose_committee(paths: Sequence[Sequence[Trial]], max_weights: int, rows: i
     committees = []
     for skipped in range(max(map(len, paths))):
         ranked = sorted((best_stage(path[skipped:]) for path in paths if path[skipped:]), key=lambda t: t.score)
-        members: list[Trial] = []
-        for trial in ranked:
-            affordable = sum(member.size for member in members) + trial.size <= max_weights
-            if affordable and trial.score <= _WORST_MEMBER * ranked[0].score:
-                members.append(trial)
+        members: list[Candidate] = []
+        for candidate in ranked:
+            affordable = sum(member.size for member in members) + candidate.size <= max_weights
+            if affordable and candidate.score <= _WORST_MEMBER * ranked[0].score:
+                members.append(candidate)
                 if len(members) % 2:
                     committees.append(members.copy())
 
-    def expected_error(members: list[Trial]) -> float:
+    def expected_error(members: list[Candidate]) -> float:
         luck = 1 + _LUCK / np.sqrt(rows * len(members))
         risk = _ALONE if len(members) == 1 else 1 + _PER_MEMBER * len(members)
         return float(score(held_out_errors(members)) * luck * risk)
@@ -75,43 +75,43 @@ def unfamiliar_inputs(data: Dataset) -> Segments:
     return replace(segments, data=replace(data, inputs=replace(data.inputs, values=values)))
 
 
-def disagreement(members: Sequence[Trial], folds: Sequence[Fold], unfamiliar: Segments) -> float:
+def disagreement(members: Sequence[Candidate], folds: Sequence[Fold], unfamiliar: Segments) -> float:
     """How far the folds' models differ on new inputs. A log with a few long steps hides this from validation."""
     runs = np.array([combine([free_run_errors(m.stage(fold).model, unfamiliar) for m in members]) for fold in folds])
     return score(list(runs - runs.mean(axis=0)))
 
 
-def choose_linear(trials: Sequence[Trial], folds: Sequence[Fold], unfamiliar: Segments) -> Trial:
-    def expected_error(trial: Trial) -> float:
-        return float(np.hypot(trial.score, disagreement([trial], folds, unfamiliar)) * trial.size**0.01)
+def choose_linear(candidates: Sequence[Candidate], folds: Sequence[Fold], unfamiliar: Segments) -> Candidate:
+    def expected_error(candidate: Candidate) -> float:
+        return float(np.hypot(candidate.score, disagreement([candidate], folds, unfamiliar)) * candidate.size**0.01)
 
-    return min(trials, key=expected_error)
+    return min(candidates, key=expected_error)
 
 
-def beats_linear(members: Sequence[Trial], linear: Trial, folds: Sequence[Fold], unfamiliar: Segments) -> bool:
+def beats_linear(members: Sequence[Candidate], linear: Candidate, folds: Sequence[Fold], unfamiliar: Segments) -> bool:
     """Networks must be clearly better on held-out rows, and their disagreement alone must not undo the gain."""
     linear_error = np.hypot(linear.score, disagreement([linear], folds, unfamiliar))
     better = score(held_out_errors(members)) < _WORTHWHILE * linear.score
     return bool(better and disagreement(members, folds, unfamiliar) < linear_error)
 
 
-def refit(trial: Trial, whole: Fold, effort: float, random: np.random.Generator) -> Model:
+def refit(candidate: Candidate, full_fold: Fold, effort: float, random: np.random.Generator) -> Model:
     """Fit again with nothing held out. Keeps a fold's model if that runs better over the whole log."""
 
     def error(model: Model) -> float:
-        return score([free_run_errors(model, whole.scoring)])
+        return score([free_run_errors(model, full_fold.scoring)])
 
-    stages = list(trial.stages.values())
+    stages = list(candidate.stages.values())
     best, decay = min((stage.model for stage in stages), key=error), stages[0].decay
-    data, segments = whole.training.data, whole.training
+    data, segments = full_fold.training.data, full_fold.training
     if isinstance(best.dynamics, Network):
-        replayed = trial.stage(whole).model
+        replayed = candidate.stage(full_fold).model
         best = replayed if error(replayed) < _STRAYED * error(best) else best
         if len(data) <= segments.rows.size:
             return best
         # The search saw a sample of a long log. More rows bear out more detail, and so want less decay.
-        segments = for_training(data, NOTHING, whole.horizon, _MOST_POLISH_ROWS // len(data.outputs), random)
-        decay *= whole.training.rows.size / segments.rows.size
+        segments = for_training(data, NOTHING, full_fold.horizon, _MOST_POLISH_ROWS // len(data.outputs), random)
+        decay *= full_fold.training.rows.size / segments.rows.size
         iterations = int(np.clip(effort * _POLISH_WORK / work_per_iteration(best, segments), 5, 300))
     else:
         segments = for_training(data, NOTHING, USUAL_HORIZON, min(_MOST_CELL_ROWS, 4 * len(data)), random)

@@ -79,16 +79,16 @@ def bounded(model: Model, segments: Segments) -> Model:
 
     With limits in reach during training, the optimiser would use them as kinks, and the model would not be linear.
     """
-    reach = np.maximum(np.abs(model.run(segments).states).max(axis=(0, 1)), 1)
+    magnitude = np.maximum(np.abs(model.run(segments).states).max(axis=(0, 1)), 1)
     free = model.state_limits[1] == _OUT_OF_REACH
-    return replace(model, state_limits=np.where(free, np.outer([-1, 1], _STATE_MARGIN * reach), model.state_limits))
+    return replace(model, state_limits=np.where(free, np.outer([-1, 1], _STATE_MARGIN * magnitude), model.state_limits))
 
 
 def supports(start: object, data: Dataset, pieces: Sequence[slice], order: int) -> bool:
     """Whether there is enough unbroken data for `arx` or `subspace` at this order."""
     window = _window(data, pieces)
-    reach = order if start is arx else 2 * window
-    rows = sum(max(0, piece.stop - piece.start - reach) for piece in pieces)
+    warm_up = order if start is arx else 2 * window
+    rows = sum(max(0, piece.stop - piece.start - warm_up) for piece in pieces)
     if start is arx:
         return order == 1 or rows > 4 * order * (len(data.inputs) + len(data.outputs))
     return rows > 8 * order and order <= window * len(data.outputs)

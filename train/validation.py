@@ -41,7 +41,7 @@ Path = Callable[[Fold], Iterator[Stage]]
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class Candidate:
     """One stage of a path, with its model and its held-out errors on each fold."""
 
     label: str
@@ -66,7 +66,7 @@ class Trial:
 
 
 def make_folds(data: Dataset, horizon: int, random: np.random.Generator) -> list[Fold]:
-    """A short log holds out each block in turn. A longer one needs fewer turns for as sure an answer."""
+    """A short log holds out each block in turn. A longer one needs fewer folds for as sure an answer."""
     values = len(data) * len(data.outputs)
     count = _BLOCKS if values <= 2500 else 3 if values <= 10_000 else 2
     chosen = [(2 * index + 1) * _BLOCKS // (2 * count) for index in range(count)]
@@ -100,21 +100,21 @@ def relax(
         yield Stage(model, decay)
 
 
-def cross_validate(label: str, path: Path, folds: Sequence[Fold], least: int) -> list[Trial]:
-    """A trial for each stage. After `least` of them, the path is left once its error is well above its best."""
-    trials: list[Trial] = []
+def cross_validate(label: str, path: Path, folds: Sequence[Fold], least: int) -> list[Candidate]:
+    """A candidate for each stage. After `least` of them, the path is left once its error is well above its best."""
+    candidates: list[Candidate] = []
     for index, stages in enumerate(zip(*map(path, folds), strict=True)):
         errors = [free_run_errors(stage.model, fold.scoring) for stage, fold in zip(stages, folds, strict=True)]
-        trials.append(Trial(label, path, index, dict(zip(folds, stages, strict=True)), errors))
-        if len(trials) >= least and trials[-1].score > _GIVE_UP * best_stage(trials).score:
+        candidates.append(Candidate(label, path, index, dict(zip(folds, stages, strict=True)), errors))
+        if len(candidates) >= least and candidates[-1].score > _GIVE_UP * best_stage(candidates).score:
             break
-    return trials
+    return candidates
 
 
-def best_stage(trials: Sequence[Trial]) -> Trial:
+def best_stage(candidates: Sequence[Candidate]) -> Candidate:
     """Of stages that score about the same, the earliest."""
-    best = min(trial.score for trial in trials)
-    return next(trial for trial in trials if trial.score <= 1.005 * best)
+    best = min(candidate.score for candidate in candidates)
+    return next(candidate for candidate in candidates if candidate.score <= 1.005 * best)
 
 
 def free_run_errors(model: Model, segments: Segments) -> Array:

@@ -89,7 +89,7 @@ def gru_calls(calls, workload):
     inputs, answers = samples_of(workload)
     sums = abs(inputs[:, :width] @ input_weights.T) + abs(inputs[:, width:] @ state_weights.T)
     scale = full_scale(sums + abs(input_bias) + abs(state_bias), input_weights, state_weights * STATE_SCALE)
-    state, following = f"in + {width}", f"out + {outputs}"
+    state, next_state = f"in + {width}", f"out + {outputs}"
     update, new, recalled = f"gates + {units}", f"gates + {2 * units}", f"recurrent + {2 * units}"
     calls.buffers = dict.fromkeys(("gates", "recurrent"), 3 * units)
 
@@ -103,11 +103,11 @@ def gru_calls(calls, workload):
     calls.elementwise("mult", "gates", recalled, recalled, units)
     calls.elementwise("add", new, recalled, new, units)
     calls.curve("tanh", new, units, scale, STATE_SCALE)
-    calls.elementwise("sub", state, new, following, units)
-    calls.elementwise("mult", update, following, following, units)
-    calls.elementwise("add", new, following, following, units)
+    calls.elementwise("sub", state, new, next_state, units)
+    calls.elementwise("mult", update, next_state, next_state, units)
+    calls.elementwise("add", new, next_state, next_state, units)
     head = map(as_array, module.head.parameters())
-    _, output_scale = calls.linear("head", *head, following, "out", answers[:, outputs:], STATE_SCALE)
+    _, output_scale = calls.linear("head", *head, next_state, "out", answers[:, outputs:], STATE_SCALE)
     return np.repeat([1.0, STATE_SCALE], [width, units]), np.repeat([output_scale, STATE_SCALE], [outputs, units])
 
 

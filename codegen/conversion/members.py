@@ -15,7 +15,7 @@ from .weights import carried_weights
 
 class Converted(NamedTuple):
     blob: bytes
-    error: float  # the RMS difference between the two builds, as a share of range, at the worst output
+    error: float  # the RMS difference between the two builds, as a fraction of range, at the worst output
     restarted: list[str]  # the signals that start from their initial values
 
 

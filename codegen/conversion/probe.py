@@ -94,7 +94,7 @@ class Probe:
         self._exact.call("restore", blob.pack(self.transfer, members)[None])
 
     def _response(self, product: Product, layer: int, positions: Array | slice, change: float) -> Array:
-        """The slope of a product's working copy with some of a layer's weights."""
+        """The Jacobian of a product's working copy with respect to some of a layer's weights."""
         copies = []
         for sign in 1, -1:
             self._restore(self.moved(layer, positions, sign * change))
@@ -108,7 +108,9 @@ class Probe:
             width = product.source.size + 1
             change = SWING / np.sqrt(width)
             if size == width * product.bias.size and self._response(product, layer, slice(None), change).any():
-                slopes = [self._response(product, layer, slice(j, None, width), change) for j in range(width)]
-                row_scales = slopes[-1][-1]
-                return Features(product, np.column_stack([s @ row_scales for s in slopes]) / (row_scales @ row_scales))
+                jacobians = [self._response(product, layer, slice(j, None, width), change) for j in range(width)]
+                row_scales = jacobians[-1][-1]
+                return Features(
+                    product, np.column_stack([s @ row_scales for s in jacobians]) / (row_scales @ row_scales)
+                )
         return None

@@ -41,7 +41,7 @@ class Carried:
     origins: dict[int, int]  # for a layer of the new build, the layer of the old one
     changes: dict[int, UnitChange]  # for those layers of the new build whose units differ
     weights: list[Array]
-    error: float  # the RMS difference between the two builds, as a share of range, at the worst output
+    error: float  # the RMS difference between the two builds, as a fraction of range, at the worst output
 
 
 def carried_weights(old: Lowered, members: Sequence[Array], new: Lowered, bounded: bool = True) -> Carried:
@@ -100,11 +100,11 @@ class _Carrier:
         self._sound = sound if sound.sum() >= FEWEST_SOUND_ROWS else np.ones_like(sound)
         first, second = (probe.lowered.calls["step"].outputs for probe in (old, new))
         assert first and second
-        self._reach = Interval(np.maximum(first.low, second.low), np.minimum(first.high, second.high))
+        self._common_range = Interval(np.maximum(first.low, second.low), np.minimum(first.high, second.high))
         self._span = np.where(first.high > first.low, first.high - first.low, np.inf)
 
     def difference(self, first: Run, second: Run) -> float:
-        gaps = np.clip(first.outputs, *self._reach) - np.clip(second.outputs, *self._reach)
+        gaps = np.clip(first.outputs, *self._common_range) - np.clip(second.outputs, *self._common_range)
         return float(np.max(np.sqrt(np.mean(gaps[self._sound] ** 2, axis=0)) / self._span))
 
     def copied(self) -> Carried:

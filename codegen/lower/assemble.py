@@ -81,7 +81,7 @@ class _Assembler:
         dtypes = {self.context.dtype(self.context.analysis.layers.of(node)) for node in updates or [state]}
         if "float32" in dtypes:
             return Format.real(state.size, self.limits(state), declared)
-        if state in self.context.analysis.accumulation.reach:
+        if state in self.context.analysis.accumulation.magnitudes:
             scale, _ = self.context.loop_grid(state)
             values = self.limits(state) if declared else self.limits(state).widened(HEADROOM)
             return Format("int32", scale, 0 * scale, Interval(*np.rint(np.array(values) / scale)), declared)

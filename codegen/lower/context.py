@@ -21,7 +21,7 @@ from ..linear_forms import Carriers, with_choices_outside
 from ..lowered.statements import Buffer, Product, Ref, Rounding
 from ..programs import Program
 from ..targets import Target, kernel_named
-from ..whole import whole_numbers
+from ..whole import integer_nodes
 from .formats import HEADROOM, SMALLEST_SCALE, WIDE_BITS, Format
 from .planning import plan_layers
 from .rounding import WeightRounder
@@ -38,7 +38,7 @@ class Analysis:
         self.accumulation = with_accumulators(_carriers(program, calibration))
         self.program, self.calibration = self.accumulation.program, calibration.renamed(self.accumulation.renamed)
         self.layers = Layers(self.program)
-        self.whole = whole_numbers(self.program.entries.values())
+        self.whole = integer_nodes(self.program.entries.values())
         self._rounders: dict[Node, WeightRounder] = {}
 
     @cached_property
@@ -54,7 +54,9 @@ class Analysis:
     def lasting(self) -> list[Node]:
         """The states that outlast the horizon: an integrator at any operating point, and any other at most."""
         shares = self.calibration.dynamics.lasting
-        return [state for state, share in shares.items() if share > (0 if state in self.accumulation.reach else 0.5)]
+        return [
+            state for state, share in shares.items() if share > (0 if state in self.accumulation.magnitudes else 0.5)
+        ]
 
     def rounder(self, layer: Node) -> WeightRounder:
         x = layer.operands[0]
@@ -64,7 +66,7 @@ class Analysis:
 
 
 def _carriers(program: Program, calibration: Calibration) -> Carriers:
-    return Carriers(program, calibration.range_of, whole_numbers(program.entries.values()))
+    return Carriers(program, calibration.range_of, integer_nodes(program.entries.values()))
 
 
 class Packing(NamedTuple):
@@ -139,7 +141,7 @@ class Context:
         """The scale of a value in an accumulator's loop, and its largest code: a sum of such values has to fit."""
         accumulation = self.analysis.accumulation
         top = 2**WIDE_BITS // (accumulation.gain + 1)
-        return np.maximum(accumulation.reach[node] * HEADROOM / top, SMALLEST_SCALE), top + top // 4
+        return np.maximum(accumulation.magnitudes[node] * HEADROOM / top, SMALLEST_SCALE), top + top // 4
 
     def product(self, node: Node, source: Ref, weights: Array, bias: Array) -> Product:
         """A dense layer whose weights lie in flash."""

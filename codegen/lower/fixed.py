@@ -37,7 +37,7 @@ class FixedLowering(Walk):
         return self.adapts or self._in_loop(node) or self.context.dtype(self.layer(node)) == "int32"
 
     def _in_loop(self, node: Node) -> bool:
-        return node in self.context.analysis.accumulation.reach
+        return node in self.context.analysis.accumulation.magnitudes
 
     def _must_hold(self, node: Node) -> bool:
         return super()._must_hold(node) or (self._in_loop(node) and node.operation in (ACCUMULATE, *CHOICES))

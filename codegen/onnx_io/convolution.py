@@ -32,7 +32,9 @@ def convolve(node: OnnxNode) -> Value:
 
     steps = np.unique(np.diff(patches[:, 0]))
     if len(patches) > tt.MOST_UNROLLED_ROWS and len(steps) == 1:
-        (rows,) = tt.loop(len(patches), lambda turn, _: ([], [layer(turn.rows(flat, patches[0], int(steps[0])))]))[1]
+        (rows,) = tt.loop(
+            len(patches), lambda iteration, _: ([], [layer(iteration.rows(flat, patches[0], int(steps[0])))])
+        )[1]
     else:
         rows = tt.map_rows(layer, flat[patches])
     return _channels_first(rows.reshape(*windows.shape[:-2], -1))
@@ -54,23 +56,23 @@ def _channels_first(x: Value) -> Value:
 
 
 def _windows(node: OnnxNode, kernel: Sequence[int]) -> tuple[Array, Array]:
-    """The input's elements padded with -1 and channels last; and places in that, as [batch, ..., channel, tap]."""
+    """The input's elements padded with -1 and channels last; and indices into that, as [batch, ..., channel, tap]."""
     x, rank = node.value(0), len(kernel)
     strides, dilations = (np.array(node.get(name, [1] * rank)) for name in ("strides", "dilations"))
-    reach = (np.array(kernel) - 1) * dilations + 1
-    padding = [(0, 0), *_padding(node, np.array(x.shape[2:]), reach, strides), (0, 0)]
+    extent = (np.array(kernel) - 1) * dilations + 1
+    padding = [(0, 0), *_padding(node, np.array(x.shape[2:]), extent, strides), (0, 0)]
     order = np.pad(np.moveaxis(np.arange(x.size).reshape(x.shape), 1, -1), padding, constant_values=-1)
-    places = np.arange(order.size).reshape(order.shape)
-    views = np.lib.stride_tricks.sliding_window_view(places, tuple(reach), axis=tuple(range(1, rank + 1)))
+    indices = np.arange(order.size).reshape(order.shape)
+    views = np.lib.stride_tricks.sliding_window_view(indices, tuple(extent), axis=tuple(range(1, rank + 1)))
     views = views[tuple(slice(None, None, step) for step in (1, *strides, 1, *dilations))]
     check_size(views.size)
     return order.ravel(), views.reshape(*views.shape[: rank + 2], -1)
 
 
-def _padding(node: OnnxNode, sizes: Array, reach: Array, strides: Array) -> list[tuple[int, int]]:
+def _padding(node: OnnxNode, sizes: Array, extent: Array, strides: Array) -> list[tuple[int, int]]:
     mode = node.get("auto_pad", "NOTSET")
     if mode.startswith("SAME"):
-        total = np.maximum((-(-sizes // strides) - 1) * strides + reach - sizes, 0)
+        total = np.maximum((-(-sizes // strides) - 1) * strides + extent - sizes, 0)
         before = total // 2 if mode == "SAME_UPPER" else total - total // 2
         return list(zip(before.tolist(), (total - before).tolist(), strict=True))
     pads = node.get("pads", [0] * 2 * len(sizes))

@@ -122,9 +122,9 @@ def _run(cell: _Cell, window: Value, memory: list[Value], order: int) -> list[Va
         memory = cell(window[0], memory)
         return [memory[0][None], *memory]
 
-    def body(turn: tt.Turn, carried: list[Value]) -> tuple[list[Value], list[Value]]:
-        following = cell(turn.rows(window[::order]), carried)
-        return following, following[:1]
+    def body(iteration: tt.Turn, carried: list[Value]) -> tuple[list[Value], list[Value]]:
+        next_state = cell(iteration.rows(window[::order]), carried)
+        return next_state, next_state[:1]
 
     finals, (outputs,) = tt.loop(len(window), body, memory)
     return [outputs[::order], *finals]

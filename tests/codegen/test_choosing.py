@@ -114,7 +114,7 @@ def test_derivatives_follow_the_index():
 
 def test_bad_indices_and_cases_are_refused():
     x = tt.input("x", 2, low=0, high=1)
-    with pytest.raises(InputError, match="whole number"):
+    with pytest.raises(InputError, match="an integer"):
         tt.program([x], {"y": tt.row(x, x[0])})
     with pytest.raises(InputError, match="one number"):
         tt.row(x, x > 0)

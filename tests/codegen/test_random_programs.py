@@ -14,7 +14,7 @@ from trimtab.codegen.onnx_io.model_file import metadata_of
 from trimtab.codegen.reference import Reference
 from trimtab.codegen.sampling import uniform_with_corners
 from trimtab.codegen.targets import TARGETS
-from trimtab.pipeline.accuracy import Trial
+from trimtab.pipeline.accuracy import AccuracyTest
 from trimtab.pipeline.equivalence import exercise, first_difference
 from trimtab.pipeline.oracle import check_import
 from trimtab.pipeline.tables import check_tables
@@ -66,11 +66,11 @@ def check_c(recipe, target, precision, favour_size):
 @given(recipes())
 def test_each_precision_stays_near_float64_without_saturating(batch, recipe):
     analysis = analysed(recipe.program())
-    trial = Trial(analysis, 30, None)
+    trial = AccuracyTest(analysis, 30, None)
     for precision, allowed in ("int16", 1e-2), ("int32", 5e-5), ("float32", 5e-5):
         errors = trial.measure(lowered := lowered_to(analysis, precision))
-        assert np.all(errors.shares <= lowered.calls["step"].outputs.error / trial.span)
-        assert errors.share < allowed, precision
+        assert np.all(errors.relative <= lowered.calls["step"].outputs.error / trial.span)
+        assert errors.worst_relative < allowed, precision
         assert errors.saturated == 0, precision
 
 
@@ -118,9 +118,9 @@ def test_a_proved_error_bound_is_never_exceeded(seed):
     analysis = analysed(
         read_onnx(mlp(sizes.tolist(), ["Relu", "Tanh", "Sigmoid"][seed % 3], seed, gain=3), ranges=UNIT)
     )
-    trial = Trial(analysis, 1, None)
+    trial = AccuracyTest(analysis, 1, None)
     for precision, useful in ("int16", 0.1), ("int32", 2e-4):
         lowered = lowered_to(analysis, precision, list(TARGETS)[seed % len(TARGETS)])
         bound = lowered.calls["step"].outputs.error / trial.span
-        assert np.all(trial.measure(lowered).shares <= bound)
+        assert np.all(trial.measure(lowered).relative <= bound)
         assert np.all(bound < useful)

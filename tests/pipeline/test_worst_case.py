@@ -25,7 +25,7 @@ def network(layers, centre=0.0):
 
 
 def errors(build, model, rows):
-    """Each row's worst error against onnxruntime, as a share of span. No row may set a status bit."""
+    """Each row's worst error against onnxruntime, as a fraction of span. No row may set a status bit."""
     rows = rows.astype(np.float32)
     outputs, status = build.host().call("step", rows)
     assert not status.any()

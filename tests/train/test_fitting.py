@@ -53,7 +53,7 @@ def test_networks_beat_the_linear_baseline_within_the_budget(result, saved):
 
 
 def test_the_onnx_file_is_the_committee_that_was_trained(result, tmp_path):
-    data, members = result.model.data, [next(iter(trial.stages.values())).model for trial in result.trials]
+    data, members = result.model.data, [next(iter(tried.stages.values())).model for tried in result.candidates]
     committee = replace(result.model, members=tuple((2 * members)[-7:]))
     segments = for_scoring(data, slice(0, len(data)), len(data), len(data))
     predicted = simulate(committee.save(tmp_path / "committee.onnx"), valve(0)[0], 50).predicted[50:]
