@@ -40,7 +40,8 @@ def growth(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--record", action="store_true", help="accept the present costs")
-    record, rows = parser.parse_args().record, measure()
+    record = parser.parse_args().record
+    rows = measure()
     if record:
         with RECORD.open("w", newline="") as file:
             writer = csv.DictWriter(file, rows[0], lineterminator="\n")

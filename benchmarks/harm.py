@@ -52,7 +52,9 @@ def relearning(trial, seeds):
 
 
 def row(key, trial, arguments, released):
-    seeds, met, cells = range(arguments.first, arguments.first + arguments.seeds), True, list(key)
+    seeds = range(arguments.first, arguments.first + arguments.seeds)
+    met = True
+    cells = list(key)
     for kind in HARMS:
         samples = arguments.held if kind == "held" else arguments.samples
         peaks = [trial.peak_harm(kind, samples, seed) for seed in seeds]

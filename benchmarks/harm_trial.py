@@ -39,7 +39,9 @@ class LearnerTest:
         self.inputs = len(self._box.low)
         points = np.random.default_rng(99).random((4000, self.inputs))
         outputs = self.unchanged(points)
-        self.span, self._mean, self._elsewhere = np.ptp(outputs, axis=0), outputs.mean(axis=0), points[:300]
+        self.span = np.ptp(outputs, axis=0)
+        self._mean = outputs.mean(axis=0)
+        self._elsewhere = points[:300]
 
     def _physical(self, points):
         return self._box.low + np.clip(points, 0, 1) * (self._box.high - self._box.low)
@@ -71,7 +73,8 @@ class LearnerTest:
             yield end, self.error(plant, judged)
 
     def peak_harm(self, kind, samples, seed):
-        rng, shape = np.random.default_rng(seed), (samples, len(self.span))
+        rng = np.random.default_rng(seed)
+        shape = (samples, len(self.span))
         points = points_for(kind, (samples, self.inputs), rng)
         noise = rng.normal(0, 0 if kind == "held, no noise" else LOUD, shape)
         if kind == "correlated noise":
@@ -81,7 +84,8 @@ class LearnerTest:
 
     def samples_to_relearn(self, kind, seed):
         """At rest it is judged where it rests. `LONGEST` stands for never."""
-        rng, resting = np.random.default_rng(seed), kind.endswith("at rest")
+        rng = np.random.default_rng(seed)
+        resting = kind.endswith("at rest")
         plant, age = self.changed(kind, rng), AGE if resting or kind.endswith("aged") else 0
         points = points_for("held" if resting else "roaming", (age + LONGEST, self.inputs), rng)
         noise, judged = rng.normal(0, QUIET, (len(points), len(self.span))), points[:20] if resting else None

@@ -67,7 +67,8 @@ def measure(case: Case, seed: int, folder: Path) -> dict[str, list[float]]:
     result = fit(case.training, case.inputs, case.outputs, seed=seed, equations=equations, sample_time=case.sample_time)
     model = result.model.save(folder / "model.onnx")
     seconds = time.process_time() - start
-    build, baseline = compile_model(model), result.baseline.save(folder / "baseline.onnx")
+    build = compile_model(model)
+    baseline = result.baseline.save(folder / "baseline.onnx")
     costs = [result.model.weights, build.report["costs"]["cycles"]["step"], seconds]
 
     def rmse(source: Path | Build, log: Log) -> float:

@@ -47,7 +47,8 @@ def smooth_plant(rng):
 
 def metered(build, calls):
     """The cycles of each group of calls, and the deepest stack."""
-    device, cycles = build.emulated(metered=True), []
+    device = build.emulated(metered=True)
+    cycles = []
     for group in calls:
         cycles.append(0)
         for entry, *values in group:
@@ -59,8 +60,10 @@ def metered(build, calls):
 
 def learning_cost(sizes, target):
     """The worst case also covers a build whose variances sit at their bound, so that rows are rescaled."""
-    rng, model = np.random.default_rng(0), network(sizes)[1]
-    build, x = learner(model, target), rng.uniform(-1, 1, (48, 4))
+    rng = np.random.default_rng(0)
+    model = network(sizes)[1]
+    build = learner(model, target)
+    x = rng.uniform(-1, 1, (48, 4))
     y = np.repeat(smooth_plant(rng)(x), sizes[-1], axis=1)
     cycles, stack = metered(build, [[("learn", *sample)] for sample in zip(x, y, strict=True)])
     restless = learner(model, target, Ekf(drift=0.02, noise=1))
@@ -70,7 +73,8 @@ def learning_cost(sizes, target):
 
 def filter_cost(states, sensors, target):
     """Dense matrices. The worst case also covers a drift so large that every row is rescaled in every step."""
-    rng, x = np.random.default_rng(0), tt.input("x", states, low=-4, high=4)
+    rng = np.random.default_rng(0)
+    x = tt.input("x", states, low=-4, high=4)
     transition, sensing = 0.95 * np.linalg.qr(rng.normal(size=(states, states)))[0], rng.normal(size=(sensors, states))
     model = tt.program([x], {"next": transition @ x, "y": sensing @ x})
     calls = [[("predict", [0]), ("update", z)] for z in rng.normal(0, 0.1, (24, sensors))]
@@ -105,7 +109,8 @@ def accuracy_rows(seeds=range(1, 6)):
     for target in TARGETS:
         errors = []
         for seed, model in models.items():
-            rng, host = np.random.default_rng(seed), learner(model, target).host()
+            rng = np.random.default_rng(seed)
+            host = learner(model, target).host()
             first, second, fresh = smooth_plant(rng), smooth_plant(rng), rng.uniform(-1, 1, (2000, 4))
             moving = rng.uniform(-1, 1, (2, SAMPLES, 4))
             for plant, x in (first, moving[0]), (first, np.tile(moving[0, 0], (20_000, 1))), (second, moving[1]):

@@ -25,10 +25,13 @@ NEEDS = {
 
 def error_against_onnxruntime(build, path, needs, seed=2024):
     """The worst error of the host C as a fraction of span, with onnxruntime keeping a state of its own."""
-    reader, step = OnnxReader(load_model(path), Reading(**needs)), build.program.step
+    reader = OnnxReader(load_model(path), Reading(**needs))
+    step = build.program.step
     _, run = open_session(reader.model)
     rows = uniform_with_corners(step.box, SPAN_SAMPLES, np.random.default_rng(seed)).astype(np.float32)
-    host, ours, theirs = build.host(), [], []
+    host = build.host()
+    ours = []
+    theirs = []
     for start in range(0, len(rows), HORIZON):
         host.reset()
         feeds = {name: np.zeros(shape) for name, shape in reader.shapes.items()}
@@ -47,14 +50,16 @@ def error_against_onnxruntime(build, path, needs, seed=2024):
 
 
 def row_for(path, target, **options):
-    needs, start = NEEDS.get(path.stem, {}), time.perf_counter()
+    needs = NEEDS.get(path.stem, {})
+    start = time.perf_counter()
     try:
         build = compile_model(path, ranges=path.with_suffix(".range.json"), target=target, **needs, **options)
     except (InputError, CheckError) as error:
         if "--precision float32" in str(error) and not options:
             return row_for(path, target, precision="float32")
         return [path.stem, f"refused: {str(error).splitlines()[0]}"]
-    seconds, costs = time.perf_counter() - start, build.report["costs"]
+    seconds = time.perf_counter() - start
+    costs = build.report["costs"]
     error = error_against_onnxruntime(build, path, needs)
     precision = build.report["precision"] + (" (as auto advises)" if options else "")
     values = (costs["cycles"] or costs["instructions"])["step"], costs["flash"], costs["ram"] + costs["stack"]

@@ -55,7 +55,8 @@ def _swaps(code, pattern, groups):
 
 def _name_groups(code):
     """Names that a slip could exchange: those that differ only in a number, and those that are opposites."""
-    words, alike = sorted(set(re.findall(r"\b[A-Za-z_]\w*", code))), {}
+    words = sorted(set(re.findall(r"\b[A-Za-z_]\w*", code)))
+    alike = {}
     for word in words:
         alike.setdefault(re.sub(r"_?\d+$", "", word), []).append(word)
     stems = [

@@ -52,7 +52,8 @@ def stimulus(lowered, rng):
             yield rng.choice(services), []
             continue
         call = lowered.calls[rng.choice(list(lowered.calls))]
-        rows, arguments = int(LONGEST_BURST ** (rng.random() ** 4)), []
+        rows = int(LONGEST_BURST ** (rng.random() ** 4))
+        arguments = []
         for port in [call.inputs, lowered.calls["step"].outputs][: len(call.encoders)]:
             size = len(port.names)
             centre = [np.zeros(size), rng.uniform(-1, 1, size), rng.choice([-1.0, 1.0], size)][rng.integers(3)]
@@ -93,7 +94,8 @@ def in_child(*tasks):
             if result is False:
                 return
 
-    child, results = multiprocessing.get_context("fork").Process(target=work), []
+    child = multiprocessing.get_context("fork").Process(target=work)
+    results = []
     child.start()
     sender.close()
     try:
@@ -169,7 +171,8 @@ def builds(build):
 
 
 def trials(subject, count, rng):
-    seen, done = set(), 0
+    seen = set()
+    done = 0
     while done < count:
         file = "m.h" if rng.random() < HEADER_FRACTION else "m.c"
         operator, edit = random_edit(subject.sites[file], rng)
@@ -189,9 +192,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--edits", type=int, default=60, help="that build, for each subject")
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=SUBJECTS)
-    options, total = parser.parse_args(), Counter()
+    options = parser.parse_args()
+    total = Counter()
     for name in options.subjects:
-        rng, counts = np.random.default_rng([options.seed, list(SUBJECTS).index(name)]), Counter()
+        rng = np.random.default_rng([options.seed, list(SUBJECTS).index(name)])
+        counts = Counter()
         for check, effect, description in trials(Subject(*SUBJECTS[name], rng), options.edits, rng):
             counts[effect, check] += 1
             if check is None and effect != SAME_CODE:

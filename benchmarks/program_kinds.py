@@ -74,7 +74,8 @@ def envelope(trim):
 def ensemble():
     """Its experts give a tracker's gains."""
     level, valve = tt.input("level", low=-5, high=5), tt.input("valve", low=-9, high=9)
-    tracker, rng = Tracker(level, valve, blocks.ReferenceModel(4, 0.9, 0.02), 20), np.random.default_rng(0)
+    tracker = Tracker(level, valve, blocks.ReferenceModel(4, 0.9, 0.02), 20)
+    rng = np.random.default_rng(0)
     shape = 1, tracker.gains
     experts = [tt.program([level], {"gains": tt.tanh(level.reshape(1) @ rng.normal(size=shape))}) for _ in range(3)]
     conductor = tt.program([level], {"scores": level * np.arange(3) - np.arange(3) ** 2})

@@ -32,8 +32,10 @@ class Float64Learner:
 
     def __init__(self, module, program):
         hidden, output = (state.data for state in program.states if state.data.role == "weights")
-        self.hidden, unit = hidden.initial.reshape(hidden.shape).copy(), module[2].bias.item() / output.initial[-1]
-        self.output, self.mean = output.initial * unit, 0.125
+        self.hidden = hidden.initial.reshape(hidden.shape).copy()
+        unit = module[2].bias.item() / output.initial[-1]
+        self.output = output.initial * unit
+        self.mean = 0.125
         self.prior = np.concatenate([hidden.range.radius, output.range.radius * unit]) ** 2 / 16
         self.covariance = np.diag(self.prior)
 
@@ -65,7 +67,8 @@ def learning_rows(steps, seed):
     runners = {"float64": Float64Learner(module, builds["float32"].program)}
     runners |= {name: build.host() for name, build in builds.items()}
     first, second, wander = (smooth_plant(rng) for _ in range(3))
-    fresh, squares = rng.uniform(-1, 1, (500, 4)), {name: [] for name in runners}
+    fresh = rng.uniform(-1, 1, (500, 4))
+    squares = {name: [] for name in runners}
     for time in np.arange(0, steps, CHUNK) / steps:
         points = np.vstack([rng.uniform(-1, 1, (CHUNK, 4)), fresh])
         if CONSTANT[0] <= time < CONSTANT[1]:
@@ -103,7 +106,9 @@ def flight(steps, rng):
 
 
 def in_float64(controls, measured, checked):
-    x, covariance, refusals = np.zeros(4), np.diag(SCALES**2 / 4), [0, 0]
+    x = np.zeros(4)
+    covariance = np.diag(SCALES**2 / 4)
+    refusals = [0, 0]
     for step, (control, samples) in enumerate(zip(controls, measured.tolist(), strict=True)):
         x, covariance = TRANSITION @ x + DRIVE * control, TRANSITION @ covariance @ TRANSITION.T + np.diag(DRIFT**2)
         for m, sample in enumerate(samples):

@@ -32,7 +32,9 @@ class Board:
     sample_time = 1.0
 
     def __init__(self, model: Runner, seed: int) -> None:
-        self.model, self.rng, self.power = model, np.random.default_rng(seed), np.ones(2)
+        self.model = model
+        self.rng = np.random.default_rng(seed)
+        self.power = np.ones(2)
         self.truth = model.step([0, 0])
 
     def measure(self) -> np.ndarray:

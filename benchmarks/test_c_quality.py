@@ -51,7 +51,8 @@ def analysis_of(kind):
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: " ".join(case))
 def written(request, tmp_path_factory):
     kind, target, precision = request.param
-    lowered, folder = lowered_to(analysis_of(kind), precision, target), tmp_path_factory.mktemp("c")
+    lowered = lowered_to(analysis_of(kind), precision, target)
+    folder = tmp_path_factory.mktemp("c")
     for name, text in emit(lowered, "net").items():
         (folder / name).write_text(text)
     return lowered, folder
@@ -109,7 +110,8 @@ def findings(folder):
     (addon,) = {*Path("/usr/lib").glob("*/cppcheck/addons/misra.py"), *Path("/usr/share/cppcheck").glob("*/misra.py")}
     gnu = ["__GNUC__=12", "__OPTIMIZE__", "__arm__", "__thumb2__", "__ARM_FP=4", "__ARM_ARCH_6M__", "__riscv"]
     gnu += [f"__ARM_FEATURE_{feature}" for feature in ("DSP", "UNALIGNED", "CLZ")]
-    run, found = partial(subprocess.run, cwd=folder, capture_output=True, text=True, check=False), set()
+    run = partial(subprocess.run, cwd=folder, capture_output=True, text=True, check=False)
+    found = set()
     for defined in gnu, ["NET_PORTABLE"]:
         command = ["cppcheck", "--quiet", "--dump", "--inline-suppr", "--std=c99", "--platform=unix32"]
         command += ["--enable=warning,portability", "--template={id} {file} {line}"]

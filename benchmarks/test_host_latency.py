@@ -18,7 +18,8 @@ def through_cffi(name, batch):
     model = workloads.model_of(name)
     ranges = {item.name: workloads.UNIT for item in model.graph.input}
     build = compile_model(model, ranges=ranges, target="generic", precision="int16", tolerance="0.5%")
-    host, rows = build.host(host_compiler().with_flags("-O3", "-march=native", "-flto")), np.hstack(batch)
+    host = build.host(host_compiler().with_flags("-O3", "-march=native", "-flto"))
+    rows = np.hstack(batch)
     return lambda: host.step(rows)
 
 
@@ -36,7 +37,8 @@ def through_onnxruntime(name, batch):
 
 
 def through_torch(name, batch):
-    module, tensors = workloads.module_of(name)[0], [torch.from_numpy(values) for values in batch]
+    module = workloads.module_of(name)[0]
+    tensors = [torch.from_numpy(values) for values in batch]
     return torch.inference_mode()(lambda: module(*tensors))
 
 

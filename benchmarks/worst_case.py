@@ -19,10 +19,15 @@ def worst_found(build, calls, seed=0):
 
     Each chain tries neighbours at shrinking distances, and points along the gradient that they suggest.
     """
-    rng, host, reference, port = np.random.default_rng(seed), build.host(), build.reference(), build.report["inputs"]
+    rng = np.random.default_rng(seed)
+    host = build.host()
+    reference = build.reference()
+    port = build.report["inputs"]
     low, high = (np.array([signal[end] for signal in port]) for end in ("low", "high"))
     span = np.array([output["span"] for output in build.report["outputs"]])
-    worst, flagged, radius = np.zeros(len(span)), 0, (high - low) / 2
+    worst = np.zeros(len(span))
+    flagged = 0
+    radius = (high - low) / 2
 
     def error(points):
         nonlocal flagged
@@ -38,7 +43,9 @@ def worst_found(build, calls, seed=0):
     pool = centres[rng.integers(4, size=len(sizes))] + sizes * radius * rng.uniform(-1, 1, (len(sizes), len(low)))
     errors = error(pool)
     chosen = np.argsort(-errors)[:CHAINS]
-    here, best, lanes = np.clip(pool[chosen], low, high), errors[chosen], np.arange(CHAINS)
+    here = np.clip(pool[chosen], low, high)
+    best = errors[chosen]
+    lanes = np.arange(CHAINS)
     for step in np.geomspace(0.2, 2e-5, calls * 9 // 10 // (CHAINS * 64)):
         deltas = step * 10 ** rng.uniform(-2, 0.5, (CHAINS, 1, 1)) * radius * rng.normal(size=(CHAINS, 48, len(low)))
         deltas *= rng.random(deltas.shape) < rng.choice([0.1, 0.3, 1], (CHAINS, 48, 1))
@@ -58,7 +65,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--calls", type=int, default=500_000)
-    arguments, missed = parser.parse_args(), False
+    arguments = parser.parse_args()
+    missed = False
     print("| build | reported | found | ratio | worst ratio of an output | status bits |\n" + "|---" * 6 + "|")
     for folder in arguments.folders:
         build = Build.load(folder)

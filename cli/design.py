@@ -40,7 +40,8 @@ def multisine(
     """Orthogonal multisines with a low peak factor."""
     from .. import train
 
-    names, samples = comma_list(inputs), _samples(duration, sample_time)
+    names = comma_list(inputs)
+    samples = _samples(duration, sample_time)
     low, high = _numbers(band, "--band", 2)
     sizes = _numbers(rms, "--rms", len(names))
     unit = train.multisine(samples, sample_time, (low, high), channels=len(names), seed=seed)
@@ -61,7 +62,8 @@ def doublets(
     """One doublet on each input in turn."""
     from .. import train
 
-    names, samples = comma_list(inputs), _samples(duration, sample_time)
+    names = comma_list(inputs)
+    samples = _samples(duration, sample_time)
     sizes = _numbers(amplitude, "--amplitude", len(names))
     signal = train.doublets(samples, sample_time, width, amplitude=sizes, channels=len(names))
     _write_signal(output, names, sample_time, signal + _numbers(offset, "--offset", len(names)))
@@ -81,7 +83,8 @@ def steps(
     """Random steps."""
     from .. import train
 
-    names, samples = comma_list(inputs), _samples(duration, sample_time)
+    names = comma_list(inputs)
+    samples = _samples(duration, sample_time)
     shortest, longest = _numbers(hold, "--hold", 2)
     sizes = _numbers(amplitude, "--amplitude", len(names))
     signal = train.random_steps(

@@ -51,7 +51,9 @@ def with_accumulators(carriers: Carriers) -> Accumulation:
     program, loops = carriers.program, _Loops(carriers)
     if not loops.has_increments():
         return Accumulation(program)
-    sizes, renamed, magnitudes = loops.sizes(), dict[Node, Node](), dict[Node, Array]()
+    sizes = loops.sizes()
+    renamed = dict[Node, Node]()
+    magnitudes = dict[Node, Array]()
 
     def rule(old: Node, node: Node) -> Node:
         if old in loops.bases:

@@ -37,7 +37,8 @@ class Gradient:
     def __init__(self, entry: Entry, objective: Node, state: Mapping[Node, Array]) -> None:
         seed = variable(Signal("seed", (objective.size,), "input"))
         results = computing(entry, [objective, *pull_back(objective, seed, entry.inputs)])
-        self._evaluate, self._state = Evaluator(replace(results, inputs=(*entry.inputs, seed))), state
+        self._evaluate = Evaluator(replace(results, inputs=(*entry.inputs, seed)))
+        self._state = state
 
     def __call__(self, points: Array, seeds: Array) -> tuple[Array, Array]:
         results = np.nan_to_num(self._evaluate(np.hstack([points, seeds]), self._state)[0])

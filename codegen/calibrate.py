@@ -172,7 +172,8 @@ def _observe_runs(
 
 def settled_states(program: Program, horizon: int) -> dict[Node, Interval]:
     """The range of each state that goes little further in two horizons than in one."""
-    reference, history = Reference(program), []
+    reference = Reference(program)
+    history = []
     for arguments in sampling.held_steps(program.step.box, 24, 2 * horizon, np.random.default_rng(0)):
         reference.call("step", arguments)
         history.append({state: (held.min(axis=0), held.max(axis=0)) for state, held in reference.state.items()})
@@ -308,7 +309,8 @@ class _Search:
 
     def _ascend(self, pools: Sequence[Array]) -> Array:
         """Gradient ascent and descent on each watched element, from its best point in each pool and from others."""
-        smooth, weights = differentiable(self.entry), self._weights()
+        smooth = differentiable(self.entry)
+        weights = self._weights()
         nodes = [node for node in self.watched if node in smooth]
         goals = np.flatnonzero(np.hstack([np.zeros((2, 0), bool), *map(self._unsettled, nodes)]))
         if not len(goals):
@@ -318,7 +320,9 @@ class _Search:
         starts += [pools[k % 2][self.rng.integers(len(pools[k % 2]), size=len(goals))] for k in range(STARTS - 2)]
         order = self.rng.permutation(len(goals))
         lanes = np.concatenate([order + k * len(goals) for k in range(STARTS)])[: self.ascents]
-        points, gradient, reached = np.vstack(starts), Gradient(self.entry, objective, weights), []
+        points = np.vstack(starts)
+        gradient = Gradient(self.entry, objective, weights)
+        reached = []
         for batch in np.array_split(
             lanes, -(-len(lanes) // int(np.clip(CACHED_VALUES / objective.size, 16, self.chunk)))
         ):

@@ -78,7 +78,9 @@ class _Step:
         self, program: Program, states: list[Node], ends: OperatingPoints, seen: Mapping[Node, Interval]
     ) -> None:
         inputs, state = ends
-        self._evaluate, self._states, self._box = Evaluator(program.step), states, program.step.box
+        self._evaluate = Evaluator(program.step)
+        self._states = states
+        self._box = program.step.box
         lanes = np.linspace(0, len(inputs) - 1, POINTS).astype(int)
         self._others = {s: np.broadcast_to(held, (len(inputs), s.size))[lanes] for s, held in state.items()}
         self.inputs, self.start = inputs[lanes], np.hstack([self._others[s] for s in states])
@@ -127,10 +129,12 @@ class _Step:
 
     def linear_ranges(self, jacobians: Array, settled: int) -> dict[Node, Interval]:
         """Takes each set of elements that obeys s' = A s + g, where g depends on the inputs and on earlier sets."""
-        a, rng = jacobians[0], np.random.default_rng(0)
+        a = jacobians[0]
+        rng = np.random.default_rng(0)
         varies = np.any(np.abs(jacobians - a) * self.size > 1e-7 * self.size[:, None], axis=0)
         varies |= np.diag((np.abs(a.diagonal() - 1) <= MARGINAL) & (np.count_nonzero(a, axis=1) == 1))
-        bounds, left = np.array(self._range), ~self._declared
+        bounds = np.array(self._range)
+        left = ~self._declared
         while left.any():
             linear = (constant := left & ~varies[:, left].any(axis=1)).copy()
             for _ in a:
@@ -147,7 +151,9 @@ class _Step:
 
 def _driven(a: Array, forcing: Array, steps: int) -> Array:
     """The least and greatest sums of A^k g, with the worst column as g for each k. Later k are sampled more thinly."""
-    ends, done, stride = np.zeros((2, len(a))), 0, 1
+    ends = np.zeros((2, len(a)))
+    done = 0
+    stride = 1
     while done < steps:
         jump = np.linalg.matrix_power(a, stride)
         for _ in range(256):

@@ -159,11 +159,10 @@ def argmax(x: Value, axis: int = -1) -> Value:
     rows = x.rearranged(lambda a: np.moveaxis(a, axis, 0))
 
     def compare(iteration: Turn, carried: list[Value]) -> tuple[list[Value], list[Value]]:
-        (best, position), candidate = carried, iteration.rows(rows, 1)
-        return [
-            maximum(candidate, best),
-            where(candidate > best, iteration.rows(np.arange(len(rows)), 1), position),
-        ], []
+        best, position = carried
+        candidate = iteration.rows(rows, 1)
+        index = iteration.rows(np.arange(len(rows)), 1)
+        return [maximum(candidate, best), where(candidate > best, index, position)], []
 
     first = lift(np.zeros(rows.shape[1:]))
     return first if len(rows) == 1 else loop(len(rows) - 1, compare, [rows[0], first])[0][1]

@@ -105,7 +105,8 @@ def reading_weights(program: Program) -> set[Node]:
 def _proved_carried(nodes: list[Node], proved: Set[Node], limits: Mapping[Node, Interval]) -> dict[Node, Interval]:
     """The carried values that stay bounded from any start, as one does whose update is clipped."""
     loose = {node: Interval(*np.outer([-UNBOUNDED, UNBOUNDED], np.ones(node.size))) for node in proved}
-    bounds, carried = dict(limits) | loose, {}
+    bounds = dict(limits) | loose
+    carried = {}
     for node in (node for node in nodes if node in proved):
         if node.operation is op.LOOP:
             for value, *feeds in zip(*node.data.split(node.operands)[:3], strict=True):

@@ -61,7 +61,8 @@ def _scatter_add(values: Node, positions: Array, size: int) -> Node:
     """The transpose of `take`: each position sums the values that were taken from it."""
     order = np.argsort(positions, kind="stable")
     counts = np.bincount(positions, minlength=size)
-    firsts, indices = np.cumsum(counts) - counts, np.zeros(size, np.int64)
+    firsts = np.cumsum(counts) - counts
+    indices = np.zeros(size, np.int64)
     sums: list[Node] = []
     # Positions that were taken equally often are summed together, so one popular position costs the others nothing.
     for count in np.unique(counts).tolist():

@@ -30,7 +30,8 @@ def feeds(entries: Collection[Entry]) -> dict[Node, list[Node]]:
 
 
 def integer_nodes(entries: Collection[Entry]) -> set[Node]:
-    fed, sources = feeds(entries), dict[Node, list[Node]]()
+    fed = feeds(entries)
+    sources = dict[Node, list[Node]]()
     for node in (node for entry in entries for node in (*entry.updates, *entry.nodes)):
         if node.operation in _KEEPS_INTEGER or node.operation is op.WHERE:
             sources[node] = list(node.operands[node.operation is op.WHERE :])

@@ -42,7 +42,8 @@ def fly(wanted: Array, dither: Array, predictor: Runner | None, rng: np.random.G
     With no predictor, it acts on the measured state and the aircraft stays healthy: that gives the training data.
     """
     aircraft = F16(sample_time=SAMPLE_TIME, noise=(NOISE, NOISE), seed=rng)
-    measured, rows = aircraft.measure(), []
+    measured = aircraft.measure()
+    rows = []
     command = integral = last_elevator = aircraft.state.elevator
     aim = measured[0]
     for step, goal in enumerate(wanted):
@@ -51,7 +52,8 @@ def fly(wanted: Array, dither: Array, predictor: Runner | None, rng: np.random.G
         elevator = rng.normal(aircraft.state.elevator, NOISE)
         regressors = np.array([*measured, elevator, last_elevator, command])
         alpha, q = predictor.step(regressors) if predictor else measured
-        measured, last_elevator = aircraft.step(command), elevator
+        measured = aircraft.step(command)
+        last_elevator = elevator
         if predictor:
             predictor.learn(regressors, measured)
         aim += 0.1 * (goal - aim)
@@ -94,7 +96,8 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
 
     progress("Replaying the flight on the references and the emulated core")
     mismatches = recording.mismatches(build.exact(), *([build.emulated()] if build.image else []))
-    reference, in_float64 = build.reference(), []
+    reference = build.reference()
+    in_float64 = []
     for regressors, measured in zip(flight.regressors, flight.measured, strict=True):
         in_float64.append(reference.step(regressors))
         reference.learn(regressors, measured)
@@ -121,7 +124,8 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
 
 
 def plot(flight: Flight, errors: dict[str, Array]) -> Figure:
-    figure, time = Figure(figsize=(9, 7), layout="constrained"), SAMPLE_TIME * np.arange(STEPS)
+    figure = Figure(figsize=(9, 7), layout="constrained")
+    time = SAMPLE_TIME * np.arange(STEPS)
     tracking, effort, learning = axes = figure.subplots(3, sharex=True)
     tracking.plot(time, flight.wanted, color="0.6", label="commanded")
     tracking.plot(time, flight.truth[:, 0], label="flown")

@@ -154,7 +154,9 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     build = compile_model(train(rng), name="adaptive", target=target, progress=progress)
 
     progress("Flying with the C in the loop, and replaying that on the emulated core")
-    goals, recording, host = step_commands(STEPS, rng), Recording(build.host()), build.host()
+    goals = step_commands(STEPS, rng)
+    recording = Recording(build.host())
+    host = build.host()
     damaged = {m: fly_fixed_path(recording if m == "adaptive" else host, goals, m, DAMAGE, seed) for m in MODES}
     healthy = {mode: fly_fixed_path(host, goals, mode, {}, seed) for mode in MODES}
     metrics: dict[str, Any] = {}

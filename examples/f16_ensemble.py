@@ -59,12 +59,14 @@ def fly(runner: Runner, seconds: float, rng: np.random.Generator) -> tuple[Trace
     aircraft = F16Longitudinal(
         speed=speeds[0], altitude=altitudes[0], sensors=("alpha", "q", "speed", "altitude"), seed=rng
     )
-    applied, goals = aircraft.state.elevator, np.empty(round(seconds / SAMPLE_TIME))
+    applied = aircraft.state.elevator
+    goals = np.empty(round(seconds / SAMPLE_TIME))
 
     def law(step: int, measured: Array) -> Array:
         nonlocal applied
         if step % 100 == 0:
-            now, ahead = aircraft.state, int(step * SAMPLE_TIME) + 5
+            now = aircraft.state
+            ahead = int(step * SAMPLE_TIME) + 5
             path = np.clip((altitudes[ahead] - now.altitude) / (8 * now.speed), -0.4, 0.6)
             path_change = path - np.radians(now.theta - now.alpha)
             load = 1 + now.speed * path_change / (4 * f16.GRAVITY)
@@ -141,7 +143,8 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
 
 
 def plot_regions(designs: Mapping[str, Design], flight: Trace) -> Figure:
-    figure, points = Figure(figsize=(9, 4), layout="constrained"), grid(260, 160)
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    points = grid(260, 160)
     switches = flight.truth[1:][np.diff(flight.outputs[:, 1]) != 0]
     axes = figure.subplots(1, 2, sharey=True)
     for axis, (name, design) in zip(axes, designs.items(), strict=True):

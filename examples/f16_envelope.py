@@ -51,7 +51,8 @@ class PullResults(NamedTuple):
 
 def wrong_model(restoring: float = 1.4, control: float = 0.6) -> FastModel:
     """Level flight at 150 m/s, with each aerodynamic derivative 40% off in the direction that hides a danger."""
-    aircraft, level = F16(), F16Longitudinal()
+    aircraft = F16()
+    level = F16Longitudinal()
     a, b = aircraft.linearize(aircraft.state)
     g_per_rate = np.radians(aircraft.speed) / 9.80665  # the path turns at q - alpha'
     return FastModel(

@@ -53,7 +53,8 @@ class Flight(NamedTuple):
 
 def fly(steps: int, rng: np.random.Generator) -> Flight:
     """A simple law, on the true state, follows random angles of attack."""
-    aircraft, rows = F16(sample_time=SAMPLE_TIME, seed=rng), []
+    aircraft = F16(sample_time=SAMPLE_TIME, seed=rng)
+    rows = []
     wanted = 9 + random_steps(steps, SAMPLE_TIME, (1.5, 3), amplitude=10, seed=rng)[:, 0]
     dither = multisine(steps, SAMPLE_TIME, (0.1, 2), rms=1.0, seed=rng)[:, 0]
     aim, integral = aircraft.state.alpha, aircraft.state.elevator
@@ -79,7 +80,8 @@ def fitted_models(record: Flight, seed: int) -> dict[str, torch.nn.Module]:
 
 
 def filters_on(change: torch.nn.Module, target: str) -> list[Build]:
-    examples, outputs = (torch.zeros(2), torch.zeros(1), torch.zeros(1)), ["next", "vane", "gyro"]
+    examples = (torch.zeros(2), torch.zeros(1), torch.zeros(1))
+    outputs = ["next", "vane", "gyro"]
     model = read_module(Aircraft(change), examples, RANGES, input_names=list(RANGES), output_names=outputs)
     sensors = {"vane": VANE_NOISE, "gyro": GYRO_NOISE}
     choices = [{"state": Unknown(next="next", drift=[d, 4 * d]), "bias": Unknown(drift=1e-4)} for d in DRIFTS]
@@ -132,7 +134,8 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
 
 
 def plot(flight: Flight, estimates: Array, linear: Array, refused: NDArray[np.bool_]) -> Figure:
-    figure, time = Figure(figsize=(9, 7), layout="constrained"), SAMPLE_TIME * np.arange(STEPS)
+    figure = Figure(figsize=(9, 7), layout="constrained")
+    time = SAMPLE_TIME * np.arange(STEPS)
     alpha, error, bias = axes = figure.subplots(3, sharex=True)
     alpha.plot(time, flight.sensors[:, 0], ".", color="0.6", markersize=3, label="vane")
     alpha.plot(time[refused], flight.sensors[refused, 0], "x", color="C3", label="refused")

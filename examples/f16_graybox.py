@@ -97,7 +97,8 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
         for name, trend in (("level", 0 * ramp), ("rising", ramp))
     }
 
-    fitted, fit_to = {}, partial(fit, inputs=INPUTS, outputs=OUTPUTS, seed=seed)
+    fitted = {}
+    fit_to = partial(fit, inputs=INPUTS, outputs=OUTPUTS, seed=seed)
     for name, logs in training.items():
         progress(f"Fitting the gray box to {name} excitation")
         fitted[name] = fit_to(logs, equations=ShortPeriod(aircraft), effort=EFFORT).model

@@ -90,7 +90,8 @@ def controller(model: tt.Program) -> tt.Program:
     motion, _, goal = flight.baseline_inputs()
     reference = tt.state("reference model", 2, initial=[TRIM.alpha, 0], low=[LOW[0], -100], high=[HIGH[0], 100])
     last = tt.state("last demand", 1, initial=TRIM.elevator, low=-TRAVEL, high=TRAVEL)
-    course, predictive = tt.concatenate([reference, goal[None]]), with_mpc(model, MPC)
+    course = tt.concatenate([reference, goal[None]])
+    predictive = with_mpc(model, MPC)
     outputs, updates = tt.call(predictive, [motion, PREVIEW @ course])
     updates |= {reference: REFERENCE.transition @ course, last: outputs["command"]}
     command = tt.clip(LEAD @ tt.concatenate([last, outputs["command"]]), -TRAVEL, TRAVEL)
@@ -112,16 +113,19 @@ def costs(network: Regressor, outputs: Array) -> tuple[float, float]:
 
     def cost(plans: Array) -> Array:
         demands = np.column_stack([np.full(len(plans), last), plans @ interpolation.T])
-        (motion, actuator), alphas = np.hsplit(np.tile(state, (len(plans), 1)), [2]), []
+        motion, actuator = np.hsplit(np.tile(state, (len(plans), 1)), [2])
+        alphas = []
         for demand in demands.T:
             moved = np.column_stack([actuator, demand]) @ ACTUATOR.T
             change = network(torch.from_numpy(np.column_stack([motion, actuator[:, 0], moved[:, 0]])))
-            motion, actuator = motion + change.numpy() + offset, moved
+            motion = motion + change.numpy() + offset
+            actuator = moved
             alphas.append(motion[:, 0])
         errors = np.column_stack(alphas[1:]) - PREVIEW @ course
         return np.asarray(np.sum(errors**2 + np.diff(demands) ** 2 * MPC.change_penalty, axis=1))
 
-    ours, fd_steps = cost(plan[None])[0], 1e-5 * np.eye(MPC.moves)
+    ours = cost(plan[None])[0]
+    fd_steps = 1e-5 * np.eye(MPC.moves)
 
     def with_gradient(knots: Array) -> tuple[float, Array]:
         values = cost(np.vstack([knots, knots + fd_steps, knots - fd_steps])) / ours
@@ -145,7 +149,8 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     baseline = compile_model(flight.baseline().program(*flight.baseline_inputs()), target="generic")
 
     progress("Flying with the C in the loop, and replaying that on the emulated core")
-    recording, goals = Recording(build.host()), flight.step_commands(STEPS, rng, *LARGE)
+    recording = Recording(build.host())
+    goals = flight.step_commands(STEPS, rng, *LARGE)
     metrics: dict[str, Any] = {}
     figures, flown = {}, {}
     for size, steps, runner in ("", goals, recording), ("_small", flight.step_commands(STEPS, rng), build.host()):

@@ -44,7 +44,8 @@ def draw_samples(rng: np.random.Generator) -> tuple[Array, Array]:
 
 def errors_while_learning(build: Build, x: Array, targets: Array, fresh: Array) -> Array:
     """The RMS error over the whole input range, after every few samples."""
-    host, errors = build.host(), []
+    host = build.host()
+    errors = []
     for start in range(0, len(x), EVERY):
         host.learn(x[start : start + EVERY], targets[start : start + EVERY])
         errors.append(np.sqrt(np.mean((host.step(fresh) - plant(fresh)) ** 2)))

@@ -63,7 +63,8 @@ def recorded_costs(builds: Mapping[str, Build], recordings: Mapping[str, Recordi
 
 
 def run(folder: Path, seed: int, target: str, progress: Callable[[str], object]) -> dict[str, Any]:
-    builds, models = {}, estimators()
+    builds = {}
+    models = estimators()
     for name, program in programs().items():
         progress(f"Compiling {name}")
         builds[name] = compiled(name, program, target)

@@ -96,14 +96,19 @@ def bake(
     """Half an hour of ramp and hold. `fault` strikes after so many seconds."""
     for part in PARTS[way]:
         runners[part].reset()
-    controller, recipe = runners[PARTS[way][0]], ramp_and_hold(SAMPLE_TIME, hold)
+    controller = runners[PARTS[way][0]]
+    recipe = ramp_and_hold(SAMPLE_TIME, hold)
     preview = np.repeat(np.pad(recipe[STRIDE - 1 :: STRIDE], (0, MPC.horizon), "edge"), SENSORS)
-    applied, before, planned, hottest = np.zeros((STRIDE, SOURCES)), np.zeros(SENSORS), np.zeros(SOURCES), 0.0
+    applied = np.zeros((STRIDE, SOURCES))
+    before = np.zeros(SENSORS)
+    planned = np.zeros(SOURCES)
+    hottest = 0.0
 
     def predictive(step: int, measured: Array) -> Array:
         nonlocal before, planned
         if step % STRIDE == 0:
-            acted, aims = applied.mean(axis=0), preview[step // STRIDE * SENSORS :][: MPC.horizon * SENSORS]
+            acted = applied.mean(axis=0)
+            aims = preview[step // STRIDE * SENSORS :][: MPC.horizon * SENSORS]
             if step:
                 controller.call("learn", np.concatenate([before, acted, measured]))
             before, planned = measured, runners["dither"].step(controller.step(np.concatenate([measured, aims, acted])))

@@ -40,7 +40,8 @@ def excited_run(seed: int, number: int) -> Trace:
 def errors_ahead(model: Runner, run: Trace) -> Array:
     """After every few samples of learning, the RMS error of a free run from the measured temperatures."""
     model.reset()
-    inputs, errors = np.hstack([run.measured, run.commands]), []
+    inputs = np.hstack([run.measured, run.commands])
+    errors = []
     for now in range(EVERY, len(inputs) - AHEAD, EVERY):
         model.learn(inputs[now - EVERY : now], run.measured[now - EVERY + 1 : now + 1])
         predicted = run.measured[now]

@@ -34,7 +34,8 @@ def traces(runs: Mapping[str, Bake]) -> Figure:
 
 
 def plates(runs: Mapping[str, Bake], spots: Sequence[ArrayLike]) -> Figure:
-    figure, cells = Figure(figsize=(10, 6), layout="constrained"), [run.plate for run in runs.values()]
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    cells = [run.plate for run in runs.values()]
     axes = figure.subplots(2, len(runs) // 2)
     for (way, run), axis in zip(runs.items(), axes.flat, strict=True):
         image = axis.imshow(run.plate, cmap="inferno", vmin=np.min(cells), vmax=np.max(cells))

@@ -81,7 +81,9 @@ class AccuracyTest:
     ) -> None:
         """With no horizon, it suits the slowest pole. With the build's name and hash, its C is compiled only once."""
         self._name, self._model_hash = name, model_hash
-        self.analysis, self.program, self._rng = analysis, analysis.fine.program, np.random.default_rng(3)
+        self.analysis = analysis
+        self.program = analysis.fine.program
+        self._rng = np.random.default_rng(3)
         self._limits, entries = analysis.fine.calibration.range_of, self.program.signal_entries
         signals = [signal for entry in entries.values() for signal in entry.outputs]
         self.names = [name for signal in signals for name in signal.element_names()]
@@ -170,7 +172,8 @@ class AccuracyTest:
 
     def answers(self, script: Script, near_tie: float = NEAR_TIE) -> list[Array]:
         """NaN from where a comparison is so near a tie that even float32 might rightly decide it the other way."""
-        reference, answers = Reference(self.program), []
+        reference = Reference(self.program)
+        answers = []
         reference.state |= script.start
         latest: dict[Node, Array] = {}
         undecided = np.zeros(len(script.calls[0][1]), bool)
@@ -203,7 +206,8 @@ class AccuracyTest:
 
     def measure(self, lowered: Lowered, briefly: bool = False) -> Errors:
         """Through encode, the entry and decode, as firmware would. A brief measure serves to compare choices."""
-        exact, tally = Exact(lowered), _Tally(self, self._usual.low)
+        exact = Exact(lowered)
+        tally = _Tally(self, self._usual.low)
         lanes = max(48, int(EFFORT / 32 / work(self.program.step))) if briefly else None
         for script in self.scripts[: 2 - self.program.has_memory if briefly else None]:
             exact.reset()
@@ -214,7 +218,8 @@ class AccuracyTest:
                 outputs = exact.call(call.decoder, codes)[0] if call.decoder else codes
                 tally.add(name, arguments[:lanes], outputs, status, script.answers[step][:lanes], step)
         if self._long and not briefly:  # too long for the exact reference, which the C equals
-            host, runs = self.host(lowered), np.stack([rows for _, rows in self._long.calls], axis=1)
+            host = self.host(lowered)
+            runs = np.stack([rows for _, rows in self._long.calls], axis=1)
             for inputs, expected in zip(runs, np.stack(self._long.answers, axis=1), strict=True):
                 host.reset()
                 tally.add("step", inputs, *host.call("step", inputs), expected, np.arange(len(inputs)))
@@ -235,7 +240,9 @@ class AccuracyTest:
 class _Tally:
     def __init__(self, trial: AccuracyTest, lowest: Array) -> None:
         self.trial, self.lowest, self.samples, self.saturated = trial, lowest, 0, 0
-        self.worst, self.of_calls, self.by_level = np.zeros(len(trial.names)), list[Array](), np.zeros(BINS)
+        self.worst = np.zeros(len(trial.names))
+        self.of_calls = list[Array]()
+        self.by_level = np.zeros(BINS)
         self.by_step = np.zeros(max(trial.horizon, *(len(script.calls) for script in trial.scripts)))
 
     def add(self, name: str, inputs: Array, outputs: Array, status: Array, expected: Array, step: Array | int) -> None:
@@ -251,7 +258,8 @@ class _Tally:
             np.maximum.at(self.by_step, np.broadcast_to(step, len(used)), self.of_calls[-1])
 
     def errors(self) -> Errors:
-        allowed, calls = self.trial.allowed, np.concatenate(self.of_calls)
+        allowed = self.trial.allowed
+        calls = np.concatenate(self.of_calls)
         return Errors(
             self.worst * allowed,
             allowed,

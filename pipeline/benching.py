@@ -16,7 +16,8 @@ from .costs import measure_costs
 def bench(folder: str | Path) -> dict[str, Any]:
     """The costs of a folder's C on its core, and each entry's seconds for one call on this machine."""
     build = Build.load(folder)
-    host, seconds = build.host(), {}
+    host = build.host()
+    seconds = {}
     for calls in build.golden:
         if calls.function in build.lowered.calls:
             valid = [

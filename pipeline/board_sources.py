@@ -46,7 +46,8 @@ def board_values(name: str, lowered: Lowered, identity: str, golden: Sequence[Ca
 
 def _self_test(lowered: Lowered, slots: Sequence[protocol.Slot], script: Sequence[Calls]) -> dict[str, Any]:
     """Some of the golden calls. Leaving others out changes the state, so the exact reference answers them again."""
-    exact, numbers = ExactRunner(lowered), {slot.function.name: k for k, slot in enumerate(slots)}
+    exact = ExactRunner(lowered)
+    numbers = {slot.function.name: k for k, slot in enumerate(slots)}
     golden, arguments = [], b""
     for calls in (calls for calls in script if calls.function in numbers):
         index = numbers[calls.function]

@@ -131,7 +131,8 @@ class Build:
             )
         if manifest["format"] > FORMAT_VERSION:
             raise InputError(f"'{folder}' has format version {manifest['format']}. Upgrade trimtab to read it.")
-        name, store = manifest["name"], folder / STORE
+        name = manifest["name"]
+        store = folder / STORE
         try:
             return cls(
                 name,

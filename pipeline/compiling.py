@@ -59,7 +59,8 @@ def compile_model(
     )
     sources = emit(choice.lowered, name, model_hash)
     build = Build(name, sources, choice.lowered, exercise(choice.lowered, seed=0), model, asdict(stored))
-    build.program, build.generated = analysis.source, dict(sources)
+    build.program = analysis.source
+    build.generated = dict(sources)
     checked = check_runners(build, [build.golden])
     costs = measure_costs(build.lowered, name, build.image, build.golden)
     by_layer = layer_costs(build, analysis.layers.names)

@@ -51,7 +51,8 @@ def stepped_through(lowered: Lowered, rows: Array) -> list[Calls]:
 
 def exercise(lowered: Lowered, seed: int) -> list[Calls]:
     """Edge, random, out-of-range and invalid inputs for every function, with the exact reference's answers."""
-    rng, script = np.random.default_rng(seed), Script(ExactRunner(lowered))
+    rng = np.random.default_rng(seed)
+    script = Script(ExactRunner(lowered))
     record = script.record
     weights = sum(buffer.size for buffer in lowered.buffers("constant", "state"))
 

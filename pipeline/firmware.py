@@ -73,7 +73,8 @@ def build_firmware(
     name, target = build.name, TARGETS[build.lowered.target]
     if not target.machine:
         raise InputError(f"the target '{target.name}' has no start-up code. Compile with --target and a named core.")
-    machine, sources = target.machine, _checked_hooks(hooks)
+    machine = target.machine
+    sources = _checked_hooks(hooks)
     given = dict(flash_address=flash_address, flash_size=flash_size, ram_address=ram_address, ram_size=ram_size)  # noqa: C408
     memory = replace(machine.map, **{key: value for key, value in given.items() if value is not None})
     values = board_values(name, build.lowered, build.identity, None if serve else build.golden)

@@ -85,14 +85,16 @@ def verify(
     lowered, limits = build.lowered, (budget or Budget()).limits(build)
     if junit is not None and Path(junit).suffix.lower() != ".xml":
         raise InputError(f"'{junit}' is not the name of an XML file. End it with .xml.")
-    host, cross = user_host_compiler(cc, cflags), user_cross_compiler(lowered.target, cross_cc, cross_cflags)
+    host = user_host_compiler(cc, cflags)
+    cross = user_cross_compiler(lowered.target, cross_cc, cross_cflags)
     inputs = inputs_of_port(lowered.calls["step"].inputs)
     recorded = [] if data is None else [stepped_through(lowered, read_inputs(data, columns, inputs, progress))]
 
     scripts = [build.golden, *recorded, *further_scripts(build, seed)]
     image = cache(lambda: build.link(cross))
     with ThreadPoolExecutor() as pool:
-        on_host, checks = pool.submit(compared_on_host, folder, host, scripts), []
+        on_host = pool.submit(compared_on_host, folder, host, scripts)
+        checks = []
         if cross:
             place = f"an emulated {lowered.target} ({cross.description})"
             checks.append(compared(place, lambda: EmulatedRunner(lowered, build.name, image()), scripts))

@@ -51,7 +51,9 @@ def check_header(build: Build, compiler: Compiler) -> Check:
 
 
 def _facts(lowered: Lowered, name: str) -> Iterator[Fact]:
-    prefix, step, layout = name.upper(), lowered.calls["step"], lowered.state_layout()
+    prefix = name.upper()
+    step = lowered.calls["step"]
+    layout = lowered.state_layout()
     for count, elements in port_macros(lowered, name).items():
         yield Fact(count, len(elements))
         yield from (Fact(macro, index) for index, macro in enumerate(elements))

@@ -17,7 +17,8 @@ PATIENCE, SECONDS_PER_CALL = 300.0, 0.01
 
 
 def compared_on_host(folder: str | Path, compiler: Compiler, scripts: Scripts) -> Check:
-    place, seconds = f"the host ({compiler.description})", PATIENCE + SECONDS_PER_CALL * count_calls(scripts)
+    place = f"the host ({compiler.description})"
+    seconds = PATIENCE + SECONDS_PER_CALL * count_calls(scripts)
     with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
         answer = Path(scratch, "check.json")
         command = [

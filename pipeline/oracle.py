@@ -37,11 +37,13 @@ def open_session(model: onnx.ModelProto) -> tuple[str, Session]:
         item.name: onnx.helper.tensor_dtype_to_np_dtype(item.type.tensor_type.elem_type) for item in model.graph.input
     }
     try:
-        name, session = "onnxruntime", onnxruntime.InferenceSession(_runnable(model).SerializeToString(), options)
+        name = "onnxruntime"
+        session = onnxruntime.InferenceSession(_runnable(model).SerializeToString(), options)
     except Exception:  # it has no common base for its errors; it lacks, for one, many operations in double
         from onnx.reference import ReferenceEvaluator
 
-        name, session = "onnx's reference evaluator", ReferenceEvaluator(model)
+        name = "onnx's reference evaluator"
+        session = ReferenceEvaluator(model)
 
     def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
         results = session.run(None, {name: np.asarray(feeds[name], dtype) for name, dtype in types.items()})
@@ -66,7 +68,8 @@ def _runnable(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def check_import(program: Program, model: onnx.ModelProto, entries: Mapping[str, Any]) -> dict[str, Any]:
     """`entries` names the model's tensors for each entry's outputs and updates."""
-    rng, worst = np.random.default_rng(1), 0.0
+    rng = np.random.default_rng(1)
+    worst = 0.0
     count = int(np.clip(2e8 / work(program.step), 16, 200))
     reference = Reference(program)
     for _ in range(WARM_UP_STEPS * program.has_memory):
@@ -141,7 +144,8 @@ def check_streaming(streaming: Program, windowed: Program, axis: int) -> None:
     for time in range(length):
         now = [window.take([time], axis + 1) if window.ndim > 2 else window for window in windows]
         stepped = reference.call("step", np.hstack([values.reshape(16, -1) for values in now]))
-    whole, last = Reference(windowed).call("step", points), []
+    whole = Reference(windowed).call("step", points)
+    last = []
     for (signal, node), span, step in zip(
         windowed.step.outputs.items(), spans(list(windowed.step.outputs.values())), streaming.step.outputs, strict=True
     ):

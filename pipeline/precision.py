@@ -86,7 +86,8 @@ class PrecisionSearch:
 
     def _searched(self, choice: Choice, goal: float) -> Choice:
         """The search is repeated for as long as it finds more, unless the first shows that there is little to find."""
-        host, self._searched_before = self.trial.host(choice.lowered), True
+        host = self.trial.host(choice.lowered)
+        self._searched_before = True
         doubtful = min(RUGGED * self.trial.measure_in_c(host, found=False).used, SAMPLED_FRACTION)
         doubtful *= work(choice.analysis.program.step) < LARGE_NETWORK or choice.wide in (None, self.everything)
         for attempt in range(MAX_SEARCHES):

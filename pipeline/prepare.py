@@ -46,7 +46,9 @@ def prepare(source: Source, options: Options, progress: Callable[[str], object] 
             raise InputError(
                 "ranges, outputs, state, dims and stream apply to ONNX models. A Program declares its own."
             )
-        program, model, reader = source, to_onnx(source), None
+        program = source
+        model = to_onnx(source)
+        reader = None
         recorded = None if options.data is None else _recorded([n.data for n in program.step.inputs], options, progress)
     else:
         model = source if isinstance(source, onnx.ModelProto) else load_model(source)

@@ -22,12 +22,14 @@ ROW_COST = 100  # of a trial, in rows of a script that calls its function on man
 
 def preset_scripts(lowered: Lowered, golden: list[Calls], seed: int) -> list[list[Calls]]:
     """The golden calls give values to the states that have no bounds."""
-    rng, bounds = np.random.default_rng(seed), state_bounds(lowered)
+    rng = np.random.default_rng(seed)
+    bounds = state_bounds(lowered)
     if not (bounds or "reset" in lowered.functions):
         return []
     weights = sum(buffer.size for buffer in lowered.buffers("constant", "state"))
     mixed = int(np.clip(EFFORT / (ROW_COST * weights + 1), FEWEST_MIXED, MOST_MIXED))
-    exact, scripts = ExactRunner(lowered, StrictExact), []
+    exact = ExactRunner(lowered, StrictExact)
+    scripts = []
     encoder = ExactRunner(lowered)
     for call in lowered.calls.values():
         for choice, fraction in [*product(range(4), (0.0, 1.0)), *[(None, None)] * mixed]:

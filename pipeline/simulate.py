@@ -128,7 +128,8 @@ def _columns(chosen: Sequence[ColumnKey], signal: dict[str, Any], what: str) -> 
 
 
 def _timing_notes(log: Log, inputs: Sequence[ColumnKey], time: ColumnKey | None, fitted: float | None) -> list[str]:
-    timeline, notes = read_timeline(log, inputs, time), []
+    timeline = read_timeline(log, inputs, time)
+    notes = []
     if timeline.breaks.any():
         notes.append(f"Time jumps at {list_rows(log.rows[timeline.breaks])}, and the model runs on as if it did not.")
     if fitted and timeline.sample_time and not 0.95 < timeline.sample_time / fitted < 1.05:

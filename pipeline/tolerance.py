@@ -26,7 +26,8 @@ class Tolerance:
     @classmethod
     def parse(cls, given: Given | None, default: float | None = None) -> Tolerance:
         """From 0.001, "0.1%", "torque=0.01,0.5%" or {"torque": 0.01}."""
-        fractions, named = [], dict(given) if isinstance(given, Mapping) else {}
+        fractions = []
+        named = dict(given) if isinstance(given, Mapping) else {}
         for item in given.split(",") if isinstance(given, str) and "=" in given else ():
             name, equals, amount = (part.strip() for part in item.rpartition("="))
             if name in named:

@@ -35,7 +35,8 @@ def search_worst_case(trial: AccuracyTest, host: HostRunner, enough: float = np.
 
     It stops soon after an error of `enough`, as a fraction of the tolerance. Each attempt is longer than the last.
     """
-    rng, calls = np.random.default_rng(attempt), 0
+    rng = np.random.default_rng(attempt)
+    calls = 0
     kind = _RunSearch if trial.program.has_memory else _CallSearch
     for name in ["step"] if trial.program.has_memory else trial.program.signal_entries:
         search = kind(trial, name, host, rng)
@@ -91,7 +92,9 @@ class _Search(ABC):
 
     def evolved(self, points: Array, elements: Array, enough: float) -> Array:
         """Each lane keeps the best of its children. The poorer lanes give way, so that the rest have more."""
-        used, cells, retired = np.zeros(len(points)), np.ones(len(points)), []
+        used = np.zeros(len(points))
+        cells = np.ones(len(points))
+        retired = []
         lanes = np.geomspace(len(points), SURVIVORS, self.generations * 2 // 3).astype(int)
         for generation in range(self.generations):
             each = max(self.children // len(points), 1) if generation else 1
@@ -166,7 +169,8 @@ class _CallSearch(_Search):
     def __init__(self, trial: AccuracyTest, name: str, host: HostRunner, rng: np.random.Generator) -> None:
         super().__init__(trial, name, host, rng)
         self.box, self.saturating = trial.boxes[name], np.zeros((0, len(self.entry.box.low)))
-        self.children, self.generations = int(np.clip(EFFORT / work(self.entry), 256, 768)), GENERATIONS
+        self.children = int(np.clip(EFFORT / work(self.entry), 256, 768))
+        self.generations = GENERATIONS
         self.state = {state: state.data.initial[None] for state in trial.program.states}
         self.outputs = op.concat(list(self.entry.outputs.values()))
         smooth = differentiable(self.entry).issuperset(self.entry.outputs.values())

@@ -36,7 +36,9 @@ class BoardRunner(CodeRunner):
             raise InputError(f"a baud rate of {baud} and a timeout of {timeout} s cannot be used. Make both positive.")
         self.port, self.timeout, self._identity = port, timeout, identity
         self.cycles: dict[str, list[int]] = defaultdict(list)
-        self._members, self._sequence, self._received = lowered.buffers("state"), 0, b""
+        self._members = lowered.buffers("state")
+        self._sequence = 0
+        self._received = b""
         try:
             self._serial = serial.Serial(port, baud, timeout=0.05, write_timeout=timeout, exclusive=True)
         except (OSError, ValueError) as error:
@@ -75,7 +77,9 @@ class BoardRunner(CodeRunner):
         return np.frombuffer(reply, buffer.dtype)
 
     def _greet(self) -> None:
-        expected, deadline, heard = protocol.greeting(self._identity), time.monotonic() + self.timeout, False
+        expected = protocol.greeting(self._identity)
+        deadline = time.monotonic() + self.timeout
+        heard = False
         first = len(protocol.NAME)
         while time.monotonic() < deadline:
             head = bytes([self._send(Command.GREET, 0, b""), Outcome.DONE])

@@ -153,14 +153,16 @@ class F16:
 
     def linearize(self, at: F16State) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Continuous-time A (2 x 2) and B (2 x 1) of the airframe, with the elevator's position as input."""
-        point, fd_step = np.array(at[:3]), 1e-4
+        point = np.array(at[:3])
+        fd_step = 1e-4
         differences = [np.subtract(self.rates(*(point + d)), self.rates(*(point - d))) for d in fd_step * np.eye(3)]
         jacobian = np.transpose(differences) / (2 * fd_step)
         return jacobian[:, :2], jacobian[:, 2:]
 
     def step(self, command: ArrayLike) -> NDArray[np.float64]:
         """Hold an elevator command for one sample, then measure."""
-        held, substeps = elevator_command(command), math.ceil(self.sample_time / LONGEST_SUBSTEP - 1e-9)
+        held = elevator_command(command)
+        substeps = math.ceil(self.sample_time / LONGEST_SUBSTEP - 1e-9)
         for _ in range(substeps):
             self._advance(held, self.sample_time / substeps)
         return self.measure()

@@ -63,7 +63,8 @@ class JsbsimF16:
                 f"JSBSim finds no trim at {speed:g} m/s and {altitude:g} m. Choose other values."
             ) from None
         self.throttle: float = model["fcs/throttle-cmd-norm"]
-        self._elevator, self._rate = math.degrees(model["fcs/elevator-pos-rad"]), 0.0
+        self._elevator = math.degrees(model["fcs/elevator-pos-rad"])
+        self._rate = 0.0
         model["fcs/pitch-trim-cmd-norm"] = 0.0
 
     @property
@@ -86,7 +87,9 @@ class JsbsimF16:
         return self._sensors.read(self.truth)
 
     def step(self, command: ArrayLike) -> Array:
-        held, model, span = f16.elevator_command(command), self._model, self.sample_time / self._substeps
+        held = f16.elevator_command(command)
+        model = self._model
+        span = self.sample_time / self._substeps
         shortfall = 0.0 if self.hold_speed is None else self.hold_speed - model["velocities/vt-fps"] * _FOOT
         model["fcs/throttle-cmd-norm"] = min(max(self.throttle + THROTTLE_GAIN * shortfall, 0.0), 1.0)
         for _ in range(self._substeps):

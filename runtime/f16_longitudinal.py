@@ -87,8 +87,10 @@ class F16Longitudinal:
         self.sample_time, self.cg, self.effectiveness = sample_time, cg, 1.0
         self.hold_speed, self.fixed_path = hold_speed, fixed_path
         sensing, gusting = np.random.default_rng(seed).spawn(2)
-        self._sensors, self._air = Sensors(sensors, noise, sensing), Dryden(turbulence, gusting)
-        self._coefficients, self._gust = f16.aerodynamics().coefficients, (0.0, 0.0)
+        self._sensors = Sensors(sensors, noise, sensing)
+        self._air = Dryden(turbulence, gusting)
+        self._coefficients = f16.aerodynamics().coefficients
+        self._gust = (0.0, 0.0)
         self._substeps = math.ceil(sample_time / (2 * f16.LONGEST_SUBSTEP) - 1e-9)
         self.state, self.throttle = self._trim(speed, altitude)
 
@@ -127,7 +129,9 @@ class F16Longitudinal:
 
     def step(self, command: ArrayLike) -> Array:
         """Hold an elevator command for one sample, then measure."""
-        held, state, throttle = f16.elevator_command(command), self._state, self.throttle
+        held = f16.elevator_command(command)
+        state = self._state
+        throttle = self.throttle
         if self.hold_speed is not None:
             throttle += THROTTLE_GAIN * (self.hold_speed - state.speed)
         for _ in range(self._substeps):
@@ -167,7 +171,8 @@ class F16Longitudinal:
     def _advance(self, state: LongitudinalState, command: float, throttle: float, span: float) -> LongitudinalState:
         """Two steps of the actuator inside one third-order step of the slower airframe, all in plain floats."""
         speed, alpha, q, theta, altitude, power, first, rate = state
-        half, (density, thrust) = span / 2, _density_and_thrust(state)
+        half = span / 2
+        density, thrust = _density_and_thrust(state)
         _, middle, rate = f16.move_elevator(first, rate, command, half)
         _, last, rate = f16.move_elevator(middle, rate, command, half)
         v1, a1, q1, t1, h1 = self._rates(speed, alpha, q, theta, first, density, thrust)

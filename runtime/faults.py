@@ -29,7 +29,9 @@ class Faulty:
         dropout: ArrayLike = 0.0,
         seed: int | np.random.Generator = 0,
     ) -> None:
-        self.plant, self.sample_time, self._changes = plant, plant.sample_time, dict(changes or {})
+        self.plant = plant
+        self.sample_time = plant.sample_time
+        self._changes = dict(changes or {})
         self._bias, self._dropout = np.asarray(bias, np.float64), np.asarray(dropout, np.float64)
         if unknown := [name for name in self._changes if not hasattr(plant, name)]:
             raise InputError(f"the plant has no attribute '{unknown[0]}' to change. Check its spelling.")

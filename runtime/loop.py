@@ -47,7 +47,8 @@ class SimulatedPlant:
         self.load: ArrayLike = 0.0
         middles = (trained_range(signal).middle for signal in (model.commands, model.disturbances))
         self.state, commands, self.disturbances = start[:3] if start else (np.array(model.states.initial), *middles)
-        self.truth, self._random = model.observe(self.state, commands, self.disturbances), np.random.default_rng(seed)
+        self.truth = model.observe(self.state, commands, self.disturbances)
+        self._random = np.random.default_rng(seed)
 
     def measure(self) -> Array:
         return np.append(self._random.normal(self.truth, self.noise), self.disturbances)
@@ -88,7 +89,9 @@ def closed_loop(
     plant = SimulatedPlant(plant) if isinstance(plant, PlantModel) else plant
     latest = np.array(first_command, np.float64, ndmin=1)
     waiting, width = deque([latest] * delay), len(latest)
-    measured, rows, events = np.array(plant.measure()), [], events or {}
+    measured = np.array(plant.measure())
+    rows = []
+    events = events or {}
     for step in range(steps):
         outputs = np.array(law(step, measured), np.float64, ndmin=1)
         if outputs.ndim > 1 or len(outputs) < width:

@@ -88,8 +88,10 @@ class Oven:
         five = np.ravel_multi_index(tuple(np.transpose(_FIVE_SPOTS)), (CELLS, CELLS))
         others = self._rng.permutation(np.setdiff1d(np.arange(CELLS**2), five))
         self.spots = np.unravel_index(np.concatenate([five, others])[:sensors], (CELLS, CELLS))  # rows, columns
-        self.plate, self.time = np.full((CELLS, CELLS), AMBIENT), 0.0
-        self._alive, self._frozen = np.ones(sources), dict[int, float]()
+        self.plate = np.full((CELLS, CELLS), AMBIENT)
+        self.time = 0.0
+        self._alive = np.ones(sources)
+        self._frozen = dict[int, float]()
 
         steps = np.diff(np.eye(CELLS), axis=0)
         self._laplacian = -steps.T @ steps * material.thickness * (CELLS / SIDE) ** 2  # no heat crosses the edges
@@ -102,7 +104,8 @@ class Oven:
         fields = math.cos(angle) * self._first + math.sin(angle) * self._last
         intensities = np.einsum("spc,spc->sc", fields, fields)
         strengths = (1 - EVEN_FRACTION) * self._gains / intensities.mean(axis=1)
-        self._fields, self._amplitudes = fields.reshape(len(fields), -1), np.sqrt(strengths)
+        self._fields = fields.reshape(len(fields), -1)
+        self._amplitudes = np.sqrt(strengths)
         self._intensities = intensities * strengths[:, None]
 
     def heating(self, powers: ArrayLike) -> Array:
@@ -122,7 +125,8 @@ class Oven:
         )
 
     def _rates(self, plate: Array, heating: Array) -> Array:
-        material, rise = self.material, plate - AMBIENT
+        material = self.material
+        rise = plate - AMBIENT
         down, across = material.conductivity
         conducted = down * self._laplacian @ rise + across * rise @ self._laplacian
         radiated = material.emissivity * STEFAN_BOLTZMANN * (((plate + KELVIN) ** 2) ** 2 - (AMBIENT + KELVIN) ** 4)
@@ -141,7 +145,8 @@ class Oven:
 
     def step(self, command: ArrayLike) -> Array:
         """Hold the powers for one sample, and give the next measurement."""
-        heating, dt = self.heating(command), self.sample_time / self._substeps
+        heating = self.heating(command)
+        dt = self.sample_time / self._substeps
         for _ in range(self._substeps):
             self.plate = self.plate + dt * self._rates(self.plate + dt / 2 * self._rates(self.plate, heating), heating)
         self.time += self.sample_time

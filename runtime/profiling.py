@@ -19,7 +19,8 @@ class Profiler:
     """`owner_of(line)` says whose a line is. Code from a line with no owner, such as a helper's, goes to its caller."""
 
     def __init__(self, image: Image, owner_of: Callable[[int], str | None]) -> None:
-        dwarf, owners = ELFFile(io.BytesIO(image.elf)).get_dwarf_info(), dict[int, str | None]()
+        dwarf = ELFFile(io.BytesIO(image.elf)).get_dwarf_info()
+        owners = dict[int, str | None]()
         units = (unit for unit in dwarf.iter_CUs() if _is_ours(unit.get_top_DIE().attributes["DW_AT_name"].value))
         for program in filter(None, map(dwarf.line_program_for_CU, units)):
             for row in (entry.state for entry in program.get_entries() if entry.state):

@@ -44,7 +44,8 @@ class Runner(ABC):
     def _widths(self, entry: str) -> list[int]: ...
 
     def call(self, entry: str, *arguments: ArrayLike) -> Result:
-        arrays, widths = [np.asarray(argument) for argument in arguments], self._widths(entry)
+        arrays = [np.asarray(argument) for argument in arguments]
+        widths = self._widths(entry)
         if [array.shape[-1:] for array in arrays] != [(width,) for width in widths] or len(
             {a.shape[:-1] for a in arrays}
         ) > 1:
@@ -73,12 +74,14 @@ class ReferenceRunner(Runner):
         return [sum(node.size for node in called.inputs), *([called.target.size] if called.target else [])]
 
     def _call(self, entry: str, arguments: list[Array]) -> Result:
-        called, rows = self.reference.program.entries[entry], np.hstack(arguments).astype(np.float64)
+        called = self.reference.program.entries[entry]
+        rows = np.hstack(arguments).astype(np.float64)
         rows[~np.isfinite(rows)] = np.nan
         optional = np.concatenate([np.full(node.size, node.data.optional) for node in called.arguments])
         valid = ~np.isnan(rows[:, ~optional]).any(axis=1)
         outputs = np.full((len(rows), sum(signal.size for signal in called.outputs)), np.nan)
-        order, at_once = np.flatnonzero(valid), 1 if called.updates else LANES
+        order = np.flatnonzero(valid)
+        at_once = 1 if called.updates else LANES
         for batch in (order[k : k + at_once] for k in range(0, len(order), at_once)):
             outputs[batch] = self.reference.call(entry, rows[batch])
         outside = ((rows < called.box.low) | (rows > called.box.high)).any(axis=1)
@@ -217,15 +220,18 @@ class HostRunner(CodeRunner):
         self._library.trimtab__init(self._pointer)
 
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
-        view, arrays = self._view, arrays or [status]
+        view = self._view
+        arrays = arrays or [status]
         self._loops[function](self._pointer, len(status), view(arrays[0]), view(arrays[-1]), view(status))
 
     def step(self, inputs: ArrayLike) -> Array:
         """Closed loops call this most, so it does the least that it can in Python."""
-        given, (width, count) = np.ascontiguousarray(inputs, np.float32), self._step_widths
+        given = np.ascontiguousarray(inputs, np.float32)
+        width, count = self._step_widths
         if given.shape[-1] != width:
             return super().step(inputs)
-        outputs, view = np.empty((*given.shape[:-1], count), np.float32), self._view
+        outputs = np.empty((*given.shape[:-1], count), np.float32)
+        view = self._view
         self._loops["whole_step"](self._pointer, given.size // width, view(given), view(outputs), self._ffi.NULL)
         return outputs
 
@@ -252,7 +258,8 @@ class EmulatedRunner(CodeRunner):
 
     def __init__(self, lowered: Lowered, name: str, image: Image, metered: bool = False) -> None:
         super().__init__(lowered)
-        self.name, self.core = name, Core(image, metered)
+        self.name = name
+        self.core = Core(image, metered)
         self.reset()
 
     def reset(self) -> None:

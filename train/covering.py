@@ -118,7 +118,8 @@ def _probes(count: int, axes: int, seed: int) -> Array:
 
 
 def _largest_hole(points: Array, probes: int = _PROBES) -> tuple[float, Array, float]:
-    tree, random = KDTree(points, balanced_tree=False), np.random.default_rng(0)
+    tree = KDTree(points, balanced_tree=False)
+    random = np.random.default_rng(0)
     trial = _probes(probes, points.shape[1], 0)
     distances = tree.query(trial)[0]
     typical = float(np.median(tree.query(random.random((512, points.shape[1])))[0]))
@@ -134,7 +135,8 @@ def _largest_hole(points: Array, probes: int = _PROBES) -> tuple[float, Array, f
 
 def _farthest_first(points: Array) -> Iterator[tuple[int, float]]:
     """Indices of `points`, each the farthest from those before, with the epsilon reached so far."""
-    distances, index = np.full(len(points), np.inf), 0
+    distances = np.full(len(points), np.inf)
+    index = 0
     while distances[index] > 0:
         np.minimum(distances, np.linalg.norm(points - points[index], axis=1), out=distances)
         yield index, float(distances.max())

@@ -48,7 +48,8 @@ def multisine(
 def doublets(samples: int, sample_time: float, width: float, *, amplitude: ArrayLike = 1.0, channels: int = 1) -> Array:
     """One doublet per channel, in turn: `width` seconds of rest, `width` up, `width` down, then rest."""
     _check_size(samples, sample_time, channels)
-    pulse, slot = _whole_samples(width, sample_time), samples // channels
+    pulse = _whole_samples(width, sample_time)
+    slot = samples // channels
     if 3 * pulse > slot:
         raise InputError(
             f"{channels} doublets of width {width:g} s need {3 * width * channels:g} s, and the record has "

@@ -19,9 +19,7 @@ def summary(result: Fit) -> list[str]:
     model, data, (epsilon, hole, typical) = result.model, result.model.data, result.coverage
     period = f" of {data.sample_time:g} s" if data.sample_time else ""
     kind = "Model" if len(model.labels) == 1 else f"A committee of {len(model.labels)}"
-    point = zip(
-        [*data.inputs.names, *data.outputs.names], hole, [*data.inputs.units, *data.outputs.units], strict=True
-    )
+    point = zip([*data.inputs.names, *data.outputs.names], hole, [*data.inputs.units, *data.outputs.units], strict=True)
     return [
         f"Data: {len(data):,} samples{period} in {len(data.records)} record{'s' if len(data.records) > 1 else ''}.",
         *(f"Note: {note}" for note in data.notes),

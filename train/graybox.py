@@ -93,7 +93,9 @@ class GrayBoxCell(Cell):
         return self.state.standardise(guess)
 
     def forward(self, state: torch.Tensor, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        x, u, h = self.state.physical(state), self.inputs.physical(inputs), self.duration
+        x = self.state.physical(state)
+        u = self.inputs.physical(inputs)
+        h = self.duration
         output = self.outputs.standardise(self.equations.measure(x, u)[:, : self.output_count])
         for _ in range(self.equations.substeps):
             first = self.equations(x, u)
@@ -141,7 +143,8 @@ def _checked_ranges(ranges: Sequence[tuple[float, float]], what: str) -> Array:
 
 def _try_out(cell: GrayBoxCell, data: Dataset) -> None:
     """Turn mistakes in the equations into a message before training starts."""
-    count, batch = len(cell.equations.states), 7
+    count = len(cell.equations.states)
+    batch = 7
     shapes = f"The state has shape (samples, {count}), the inputs (samples, {len(data.inputs)})."
     inputs, measured = torch.from_numpy(data.inputs.values[:batch]), torch.from_numpy(data.outputs.values[:batch])
     try:

@@ -27,7 +27,9 @@ class GruCell(Cell):
         return inputs.new_zeros((len(inputs), self.units))
 
     def forward(self, state: torch.Tensor, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        driven, recurrent, units = self.from_inputs(inputs), self.from_state(state), self.units
+        driven = self.from_inputs(inputs)
+        recurrent = self.from_state(state)
+        units = self.units
         gates = torch.sigmoid(driven[:, : 2 * units] + recurrent[:, : 2 * units])
         candidate = torch.tanh(driven[:, 2 * units :] + gates[:, :units] * recurrent[:, 2 * units :])
         return candidate + gates[:, units:] * (state - candidate), self.readout(torch.cat([state, inputs], dim=1))

@@ -140,7 +140,8 @@ class Loop:
 
 
 def _continuous(a: ArrayLike, b: ArrayLike) -> control.StateSpace:
-    a, b = np.array(a, np.float64, ndmin=2), np.reshape(b, (-1, 1)).astype(np.float64)
+    a = np.array(a, np.float64, ndmin=2)
+    b = np.reshape(b, (-1, 1)).astype(np.float64)
     if a.shape != (len(b), len(b)) or not np.isfinite(a).all() or not np.isfinite(b).all():
         raise InputError(f"a is shaped {a.shape} and b has {len(b)} values. Give a finite n x n matrix and n values.")
     return control.ss(a, b, np.eye(len(a)), 0)

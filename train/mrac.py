@@ -60,7 +60,8 @@ def train_mrac(
     goals, conditions = goals or _ends(design.goal), conditions or _ends(design.condition)
     if not (goals[0] < goals[1] and conditions[0] <= conditions[1] and effort >= 0 and min(runs, evaluations) > 0):
         raise InputError("give goals and conditions as (low, high), no negative effort, and at least one run.")
-    rng, states = np.random.default_rng(seed), design.state_range
+    rng = np.random.default_rng(seed)
+    states = design.state_range
     case = tt.input("case", 3, low=0, high=2)
     effect, misjudged, scored = case[0], case[1], case[2]
     start = np.r_[np.mean(goals), states.middle[1:]]
@@ -96,7 +97,8 @@ def _script(
     def spread(low: float, high: float) -> Array:
         return rng.permutation(np.linspace(low, high, runs))
 
-    hold, amplitude = (HOLD[0] * time_constant, HOLD[1] * time_constant), (goals[1] - goals[0]) / 2
+    hold = (HOLD[0] * time_constant, HOLD[1] * time_constant)
+    amplitude = (goals[1] - goals[0]) / 2
     offsets = random_steps(steps, period, hold, amplitude=amplitude, channels=runs, seed=rng)
     indices = np.arange(len(knots))
     columns = (

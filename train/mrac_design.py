@@ -80,7 +80,8 @@ def design_mrac(
         raise InputError(f"the goals are {goals}. Give them as (low, high).")
     labels, track = plant.outputs.labels, track or plant.outputs.labels[0]
     first = looked_up(track, {name: k for k, name in enumerate(labels)}, "output")
-    order, travel = np.array([first, *np.delete(np.arange(len(labels)), first)]), trained_range(plant.commands)
+    order = np.array([first, *np.delete(np.arange(len(labels)), first)])
+    travel = trained_range(plant.commands)
 
     def rests(held: Mapping[str, float]) -> list[OperatingPoint]:
         return [plant.trim({**(disturbances or {}), **held, track: x}) for x in np.linspace(*goals, CHECKED_GOALS)]
@@ -93,7 +94,8 @@ def design_mrac(
         form = _filtered_form(plant, order, rests({}))
 
     # Learning is smoothed over the reference model's time constant, and ignores what the noise leaves after that.
-    noise, smoothing = plant.noise[order], float(np.exp(-reference.frequency * reference.sample_time))
+    noise = plant.noise[order]
+    smoothing = float(np.exp(-reference.frequency * reference.sample_time))
     scatter = np.linalg.norm(least_squares_weights(form.jacobian, noise) * noise) * (1 - smoothing) / travel.radius[0]
     dead_zone = float(np.clip(scatter, Adaptation.dead_zone, MAX_DEAD_ZONE))
     state_noise = np.pad(noise, (0, form.realisation.hidden if form.realisation else 0))
@@ -164,7 +166,8 @@ def _filtered_form(plant: PlantModel, order: Array, points: list[OperatingPoint]
 
 
 def _baseline(local: _Local, reference: ReferenceModel, delay: int, noise: Array, lqi: Mapping[str, float]) -> Lqi:
-    identity, period = np.eye(len(local.a)), reference.sample_time
+    identity = np.eye(len(local.a))
+    period = reference.sample_time
     sampled = control.ss(local.a, local.b[:, None], identity, 0, period)
     rates = control.ss((local.a - identity) / period, sampled.B / period, identity, 0)
     loops = [Loop(plant, delay) for plant in local.checked]
@@ -178,7 +181,8 @@ def _settles(
     reference, runner = design.baseline.reference, ReferenceRunner(design.program(np.zeros(design.weight_count)))
     hold = round(SETTLING / (reference.frequency * reference.sample_time))
     low, high = (points[k].outputs[order[0]] for k in (1, -2))
-    goals, simulated = np.repeat([high, low], hold), SimulatedPlant(plant, points[MIDDLE])
+    goals = np.repeat([high, low], hold)
+    simulated = SimulatedPlant(plant, points[MIDDLE])
     simulated.noise = 0 * simulated.noise
     condition = [
         x for name, x in zip(plant.disturbances.labels, simulated.disturbances, strict=True) if name == schedule

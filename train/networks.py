@@ -83,7 +83,8 @@ class Network:
     chunk_elements = 200_000  # stays in cache
 
     def layers(self, weights: Array) -> Layers:
-        rows, results = self.wiring.states + self.taps + 1, self.wiring.results
+        rows = self.wiring.states + self.taps + 1
+        results = self.wiring.results
         bypass, hidden, readout = np.split(weights, [rows * results, rows * (results + self.units)])
         return Layers(bypass.reshape(rows, results), hidden.reshape(rows, self.units), readout.reshape(-1, results))
 
@@ -113,7 +114,8 @@ class Network:
     def pull_back(self, weights: Array, states: Array, inputs: Array, mix: Array, by_weight: Array) -> Array:
         bypass, hidden, readout = self.layers(weights)
         carry, spread = self._wiring_matrices
-        (samples, width, _), size = mix.shape, len(carry)
+        samples, width, _ = mix.shape
+        size = len(carry)
         features = np.hstack([states, inputs, np.ones((samples, 1))])
         activations = np.tanh(features @ hidden)
         mix = mix.reshape(-1, width)
@@ -139,7 +141,8 @@ class Network:
     @cached_property
     def _connections(self) -> tuple[Array, Array]:
         """One-hot matrices that give each weight its sum and its value; multiplying by them beats indexing."""
-        rows, results = self.wiring.states + self.taps + 1, self.wiring.results
+        rows = self.wiring.states + self.taps + 1
+        results = self.wiring.results
         features, activations = range(rows), range(rows, rows + self.units)
         sums, units = range(results), range(results, results + self.units)
         values, fed = zip(*product(features, sums), *product(features, units), *product(activations, sums), strict=True)

@@ -42,7 +42,8 @@ def arx(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Indices)
 
 def subspace(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Indices) -> Model:
     """A state-space model whose states are the combinations of the past that best predict the future."""
-    y, taps = data.outputs.values, _taps(dead_times, 1)
+    y = data.outputs.values
+    taps = _taps(dead_times, 1)
     window = _window(data, pieces)
     rows = _rows(pieces, window, window)
 

@@ -41,7 +41,8 @@ def compiler_with_libc(target, includes):
 
 def error_percent(program, image, inputs, expected):
     """The worst error of any output, as a fraction of that output's span."""
-    core, errors = Core(image), []
+    core = Core(image)
+    errors = []
     for sample, answer in zip(program.encoded(inputs[:CHECKED_SAMPLES]), expected, strict=False):
         core.write(image.symbols["in"], sample.tobytes())
         core.call("bench")

@@ -165,7 +165,8 @@ class _Carrier:
             outputs = probe.run(probe.moved(layer, bias, change)).outputs
             return np.ravel((outputs - probe.factory_run.outputs) / self._span)
 
-        wanted, unit = effect(self.old, self.origins[layer], old_bias, BIAS_STEP), 1.0
+        wanted = effect(self.old, self.origins[layer], old_bias, BIAS_STEP)
+        unit = 1.0
         for _ in range(UNIT_ITERATIONS):
             found = effect(self.new, layer, new_bias, unit * BIAS_STEP)
             if found @ wanted > 0:

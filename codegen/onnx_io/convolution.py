@@ -44,7 +44,8 @@ def pool(node: OnnxNode) -> Value:
     if node.get("ceil_mode") or any(node.proto.output[1:]):
         raise InputError("ceil_mode and the output of indices are not supported. Export it without them.")
     order, windows = _windows(node, node.get("kernel_shape"))
-    taken, elements = order[windows], tt.concatenate([node.value(0).reshape(-1), [0.0]])
+    taken = order[windows]
+    elements = tt.concatenate([node.value(0).reshape(-1), [0.0]])
     if node.proto.op_type == "MaxPool":  # padding repeats an element that is in the window anyway
         return _channels_first(fn.max(elements[np.where(taken < 0, taken.max(-1, keepdims=True), taken)], -1))
     counts = taken.shape[-1] if node.get("count_include_pad") else (taken >= 0).sum(-1)
@@ -57,7 +58,8 @@ def _channels_first(x: Value) -> Value:
 
 def _windows(node: OnnxNode, kernel: Sequence[int]) -> tuple[Array, Array]:
     """The input's elements padded with -1 and channels last; and indices into that, as [batch, ..., channel, tap]."""
-    x, rank = node.value(0), len(kernel)
+    x = node.value(0)
+    rank = len(kernel)
     strides, dilations = (np.array(node.get(name, [1] * rank)) for name in ("strides", "dilations"))
     extent = (np.array(kernel) - 1) * dilations + 1
     padding = [(0, 0), *_padding(node, np.array(x.shape[2:]), extent, strides), (0, 0)]

@@ -91,7 +91,8 @@ def cut_to(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
             offered = ", ".join(f"'{item.name}'" for item in graph.output)
             raise InputError(f"the model has no output '{name}'. Choose among {offered}.")
     makers = {name: k for k, node in enumerate(graph.node) for name in node.output if name}
-    needed, pending = set(), list(outputs)
+    needed = set()
+    pending = list(outputs)
     while pending:
         if (name := pending.pop()) not in needed:
             needed.add(name)

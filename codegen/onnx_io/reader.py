@@ -38,7 +38,8 @@ class Reading:
 class OnnxReader:
     def __init__(self, model: onnx.ModelProto, reading: Reading) -> None:
         check_limits(model)
-        self.reading, self.metadata = reading, metadata_of(model)
+        self.reading = reading
+        self.metadata = metadata_of(model)
         self.entries = self._entries(model)
         self.state_names = {name for entry in self.entries.values() for name in entry["updates"]}
         self.model = cut_to(

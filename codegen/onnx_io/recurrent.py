@@ -81,7 +81,9 @@ class _Cell:
 def recurrent(node: OnnxNode) -> list[Value]:
     """Every step's output, then the last value of each memory."""
     w, r, kind = node.constant(1), node.constant(2), node.proto.op_type
-    directions, units, gates = len(w), r.shape[2], w.shape[1] // r.shape[2]
+    directions = len(w)
+    units = r.shape[2]
+    gates = w.shape[1] // r.shape[2]
     batch_first = node.get("layout", 0)
 
     def time_first(value: Value) -> Value:
