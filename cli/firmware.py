@@ -57,7 +57,7 @@ def firmware(
     used = f"{image.ram:,} of {memory.ram_size:,} bytes at {memory.ram_address:#010x}"
     print_row("RAM", f"{used}, with {image.stack:,} for the stack")
     if image.period:
-        advice = "; give --clock for your board" * (clock is None)
+        advice = "; give --clock for your board" if clock is None else ""
         print_row("period", f"{image.period:g} s, if the core runs at {image.clock / 1e6:g} MHz{advice}")
     if image.semihosting:
         print_row("semihosting", "on, so the image needs QEMU or a debugger")

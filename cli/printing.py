@@ -32,7 +32,8 @@ def print_costs(costs: Mapping[str, Any]) -> None:
 def print_report(report: Mapping[str, Any]) -> None:
     from ..pipeline.precision import percent
 
-    measured, learning = report["measured"], report["learning"]
+    measured = report["measured"]
+    learning = report["learning"]
     print(f"{report['name']}: {report['precision']} for {report['target']}")
     allowed = f"tolerance {percent(report['tolerance'])}"
     print_row("error", f"{percent(measured['error'])} of span on '{measured['worst_output']}' ({allowed})")

@@ -48,7 +48,8 @@ class Accumulation:
 
 
 def with_accumulators(carriers: Carriers) -> Accumulation:
-    program, loops = carriers.program, _Loops(carriers)
+    program = carriers.program
+    loops = _Loops(carriers)
     if not loops.has_increments():
         return Accumulation(program)
     sizes = loops.sizes()

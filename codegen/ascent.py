@@ -50,7 +50,9 @@ def ascended(objective: Callable[[Array], tuple[Array, Array]], starts: Array, b
 
     `strides` are fractions of the ranges, shaped [step, lane].
     """
-    here, best, greatest = starts, starts.copy(), np.full(len(starts), -np.inf)
+    here = starts
+    best = starts.copy()
+    greatest = np.full(len(starts), -np.inf)
     mean, square = np.zeros(starts.shape), np.zeros(starts.shape)
     for step, stride in enumerate(strides, 1):
         value, gradient = objective(here)

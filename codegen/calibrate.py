@@ -132,7 +132,8 @@ def calibrate(
 def _run_free(
     program: Program, found: Calibration, horizon: int, recorded: Array | None, rng: np.random.Generator
 ) -> None:
-    box, cost = program.step.box, work(program.step)
+    box = program.step.box
+    cost = work(program.step)
     lanes = int(np.clip(EFFORT / (horizon * cost), 24, 192))
     centres = np.vstack([box.middle, np.clip(0, *box)])
     held = sampling.held_steps(box, lanes, horizon, rng)
@@ -339,13 +340,15 @@ class _Search:
         """For each element's low end and high end, whether it may lie much beyond what has been seen."""
         if node not in self.found.sound:
             return np.ones((2, node.size), bool)
-        near, sound = self.found.seen[node].widened(1.1), self.found.sound[node]
+        near = self.found.seen[node].widened(1.1)
+        sound = self.found.sound[node]
         return np.array([sound.low < near.low, sound.high > near.high])
 
     def _leaders(self, objective: Node, pool: Array) -> Array:
         """The point of the pool at which each element is least, and then those at which each is greatest."""
         evaluate = Evaluator(computing(self.entry, [objective]))
-        best, leaders = np.full(2 * objective.size, -np.inf), np.zeros(2 * objective.size, np.int64)
+        best = np.full(2 * objective.size, -np.inf)
+        leaders = np.zeros(2 * objective.size, np.int64)
         for start in range(0, len(pool), self.chunk):
             values = evaluate(pool[start : start + self.chunk], self._weights())[0]
             signed = np.hstack([-values, values])

@@ -65,7 +65,8 @@ def without_index(node: Node) -> Node:
     """An indexed read or write as a choice among all the rows; any other node as it is."""
     if node.operation not in INDEXED:
         return node
-    x, index, width = *node.operands[:2], row_width(node)
+    x, index = node.operands[:2]
+    width = row_width(node)
     inside = op.make(op.MINIMUM, [op.make(op.MAXIMUM, [index, op.constant(0)]), op.constant(x.size // width - 1)])
     chosen = op.make(op.EQUAL, [op.take(inside, np.zeros(x.size)), op.constant(np.arange(x.size) // width)])
     if node.operation is WITH_ROW:

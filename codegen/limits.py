@@ -195,7 +195,8 @@ def _is_gated(node: Node, limits: Mapping[Node, Interval]) -> bool:
 
 
 def _domain(node: Node, seen: Interval, limits: Mapping[Node, Interval]) -> Interval:
-    curve, argument = node.data, node.operands[0]
+    curve = node.data
+    argument = node.operands[0]
     extent = _possible(argument, limits) if argument.operation is op.LEARNED_DENSE else limits[argument]
     if not curve.has_pole:
         return Interval(*np.clip(extent, *curve.domain))

@@ -81,7 +81,9 @@ def with_choices_outside(carriers: Carriers) -> tuple[Program, dict[Node, Node]]
 
     In anti-windup by back-calculation those terms cancel while nothing is clipped, which leaves a plain integrator.
     """
-    entries, sums, renamed = carriers.program.signal_entries, set[Node](), dict[Node, Node]()
+    entries = carriers.program.signal_entries
+    sums = set[Node]()
+    renamed = dict[Node, Node]()
     pending = [update for entry in entries.values() for update in entry.updates.values()]
     while pending:
         if (node := pending.pop()) in carriers.nodes and node not in sums:

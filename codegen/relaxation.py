@@ -82,7 +82,8 @@ def _band(node: Node, bounds: Mapping[Node, Interval]) -> Band | None:
         low, high = bounds[node.operands[0]]
         points = np.vstack([low, np.clip(node.operands[1].data, low, high), high])
         assert node.operation.value
-        values, slack = node.operation.value(node, points, node.operands[1].data), np.zeros(node.size)
+        values = node.operation.value(node, points, node.operands[1].data)
+        slack = np.zeros(node.size)
         rectifies = node.operation is op.MAXIMUM
     else:
         return None
@@ -99,7 +100,8 @@ def _substituted(nodes: Sequence[Node], bounds: Mapping[Node, Interval], bands: 
     """Of the last node. Each row of `factors` is a linear form in a node, whose greatest value is sought."""
     last = nodes[-1]
     signed = np.tile(np.vstack([-np.eye(last.size), np.eye(last.size)]), (2, 1))
-    factors, greatest = {last: signed}, np.zeros(len(signed))
+    factors = {last: signed}
+    greatest = np.zeros(len(signed))
     for node in reversed(nodes):
         if node not in factors:
             continue

@@ -33,7 +33,8 @@ def run_demo(
     name: str, folder: str | Path, *, seed: int = 0, target: str | None = None, progress: Callable[[str], object] = str
 ) -> dict[str, Any]:
     """Run a demo, write its build folder and report, and give the report."""
-    script, target = demo_script(name), target or DEMOS[name]
+    script = demo_script(name)
+    target = target or DEMOS[name]
     Options(target=target)  # refuses a wrong target before any training
     report: dict[str, Any] = script.run(Path(folder), seed, target, progress)
     return report

@@ -113,7 +113,8 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
         metrics[f"weights{name}"] = design.weights
         cycles = builds[name].report["costs"]["cycles"]
         metrics.setdefault(f"cycles{name}", cycles and cycles["step"])
-    chosen, favourite = flight.outputs[:, 1], guaranteed.choose(flight.measured[:, 2:])
+    chosen = flight.outputs[:, 1]
+    favourite = guaranteed.choose(flight.measured[:, 2:])
     build.report["metrics"] = metrics | {
         "experts": len(guaranteed.experts),
         "experts_integral": len(integral.experts),

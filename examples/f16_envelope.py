@@ -80,7 +80,8 @@ def protector(model: FastModel, **variant: Any) -> tt.Program:
 
 def random_pull(rng: np.random.Generator, speeds: tuple[float, float] = SPEEDS) -> Manoeuvre:
     """From 4 to 12 deg of elevator, in 0.1 to 1.5 s, and held. Half of them come out of a push."""
-    start, push = rng.uniform(0.5, 1.5), rng.uniform(0, 2) * rng.integers(2)
+    start = rng.uniform(0.5, 1.5)
+    push = rng.uniform(0, 2) * rng.integers(2)
     stick = np.interp(TIME, [0.2, 0.4, start, start + rng.uniform(0.1, 1.5)], [0, push, push, -rng.uniform(4, 12)])
     return Manoeuvre(rng.uniform(*speeds), stick, int(rng.integers(2**31)))
 
@@ -113,7 +114,8 @@ def unprotected(runner: Runner, pull: Manoeuvre, learn: bool = True) -> Trace:
 
 def dangerous_pulls(runner: Runner, count: int, rng: np.random.Generator) -> tuple[list[Manoeuvre], list[Trace]]:
     """Random pulls that pass the limit with protection off, and those flights."""
-    pulls, flights = list[Manoeuvre](), list[Trace]()
+    pulls = list[Manoeuvre]()
+    flights = list[Trace]()
     while len(pulls) < count:
         flight = unprotected(runner, pull := random_pull(rng))
         if flight.truth[:, ALPHA].max() > ALPHA_LIMIT:
@@ -165,7 +167,8 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     build = compiled()
     progress(f"Flying {PULLS} pulls with the C in the loop, with protection off and on")
     host = build.host()
-    (pulls, warned), fast = dangerous_pulls(host, PULLS, rng), [random_pull(rng, HIGH_SPEEDS) for _ in range(OTHERS)]
+    pulls, warned = dangerous_pulls(host, PULLS, rng)
+    fast = [random_pull(rng, HIGH_SPEEDS) for _ in range(OTHERS)]
     main = PullResults([fly(host, pull) for pull in pulls], warned, [fly(host, pull) for pull in fast])
     metrics = {"pulls": len(pulls)} | scores(main) | gentle_scores(host, [gentle(rng) for _ in range(OTHERS)])
     progress("Replaying a pull on the emulated core")

@@ -72,7 +72,8 @@ def fly(steps: int, rng: np.random.Generator) -> Flight:
 
 
 def fitted_models(record: Flight, seed: int) -> dict[str, torch.nn.Module]:
-    given, change = np.hstack([record.instruments[:-1], record.elevator[1:]]), np.diff(record.instruments, axis=0)
+    given = np.hstack([record.instruments[:-1], record.elevator[1:]])
+    change = np.diff(record.instruments, axis=0)
     solution = torch.tensor(np.linalg.lstsq(np.c_[given, np.ones(len(given))], change)[0])
     linear = torch.nn.Linear(3, 2)
     linear.load_state_dict({"weight": solution[:-1].T, "bias": solution[-1]})
@@ -106,15 +107,19 @@ def rmse(values: Array, flight: Flight, column: int = 0) -> float:
 def run(folder: Path, seed: int, target: str, progress: Callable[[str], object]) -> dict[str, Any]:
     rng = np.random.default_rng(seed)
     progress("Fitting a linear and a neural model to a test flight")
-    models, tuning, flight = fitted_models(fly(8000, rng), seed), fly(STEPS, rng), fly(STEPS, rng)
+    models = fitted_models(fly(8000, rng), seed)
+    tuning = fly(STEPS, rng)
+    flight = fly(STEPS, rng)
     builds = {}
     for kind, change in models.items():
         progress(f"Compiling the {kind} filter, and tuning its drift on another flight")
         builds[kind] = min(filters_on(change, target), key=lambda b: rmse(track(b.host(), tuning)[0], tuning))
 
     progress("Tracking a new flight, and replaying it on the exact reference and the emulated core")
-    build, recording = builds["neural"], Recording(builds["neural"].host(), counted="predict")
-    (estimates, status), (linear, _) = track(recording, flight), track(builds["linear"].host(), flight)
+    build = builds["neural"]
+    recording = Recording(builds["neural"].host(), counted="predict")
+    estimates, status = track(recording, flight)
+    linear, _ = track(builds["linear"].host(), flight)
     if mismatches := recording.mismatches(build.exact(), *([build.emulated()] if build.image else [])):
         raise tt.CheckError(f"the C differs from its exact reference or the emulated core at {mismatches} steps.")
     refused = status.astype(int) & tt.Status.OUTLIER != 0

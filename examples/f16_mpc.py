@@ -131,7 +131,8 @@ def costs(network: Regressor, outputs: Array) -> tuple[float, float]:
         values = cost(np.vstack([knots, knots + fd_steps, knots - fd_steps])) / ours
         return values[0], np.subtract(*np.split(values[1:], 2)) / 2e-5
 
-    room, before = RATE * np.append(1, np.diff(MPC.knots)), last * np.eye(MPC.moves)[0]
+    room = RATE * np.append(1, np.diff(MPC.knots))
+    before = last * np.eye(MPC.moves)[0]
     rates = LinearConstraint(np.diff(np.eye(MPC.moves), axis=0, prepend=0), before - room, before + room)
     limits = {"bounds": [(-TRAVEL, TRAVEL)] * MPC.moves, "constraints": rates}
     best = minimize(with_gradient, np.full(MPC.moves, last), jac=True, method="SLSQP", tol=1e-7, **limits)

@@ -56,7 +56,8 @@ def excite(aircraft: F16Longitudinal, steps: int, rng: np.random.Generator, low:
     goals = (low + high) / 2 + random_steps(steps, SAMPLE_TIME, (1, 3), amplitude=(high - low) / 2, seed=rng)[:, 0]
     aims = REFERENCE.response(goals, aircraft.state.alpha)
     dither = multisine(steps, SAMPLE_TIME, (0.1, 3), rms=1.5, seed=rng)[:, 0]
-    design, trim = design_at(aircraft.state.speed, aircraft.state.altitude), aircraft.state.elevator
+    design = design_at(aircraft.state.speed, aircraft.state.altitude)
+    trim = aircraft.state.elevator
     steady = design.feedforward[0] + design.feedforward[2]
 
     def law(step: int, measured: Array) -> Array:

@@ -54,7 +54,9 @@ def errors_while_learning(build: Build, x: Array, targets: Array, fresh: Array) 
 
 def run(folder: Path, seed: int, target: str, progress: Callable[[str], object]) -> dict[str, Any]:
     rng = np.random.default_rng(seed)
-    model, tuning, test = tt.to_onnx(untrained_network(rng)), draw_samples(rng), draw_samples(rng)
+    model = tt.to_onnx(untrained_network(rng))
+    tuning = draw_samples(rng)
+    test = draw_samples(rng)
     tuning_points, test_points = rng.uniform(-1, 1, (2, 1000, 4))
     settled = slice((SAMPLES - 500) // EVERY, SAMPLES // EVERY)
     builds, curves, costs, metrics = {}, {}, {}, {}

@@ -76,7 +76,8 @@ def run(folder: Path, seed: int, target: str, progress: Callable[[str], object])
     def bakes(way: str, numbers: range, runners: Mapping[str, Runner] = hosts, **trouble: Any) -> list[Bake]:
         return [bake(way, runners, random_oven(seed, k), **trouble) for k in numbers]
 
-    healthy, costs = {}, {}
+    healthy = {}
+    costs = {}
     for way, parts in PARTS.items():
         progress(f"Heating {OVENS} ovens with {way}, and replaying one on the emulated core")
         recordings = {part: Recording(hosts[part]) for part in parts}

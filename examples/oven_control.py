@@ -86,7 +86,8 @@ def compiled(name: str, program: tt.Program, target: str) -> Build:
 
 
 def random_oven(seed: int, number: int, sample_time: float = SAMPLE_TIME) -> Oven:
-    rng, material = np.random.default_rng([seed, number]), CFRP if number % 3 == 2 else SILICONE
+    rng = np.random.default_rng([seed, number])
+    material = CFRP if number % 3 == 2 else SILICONE
     return Oven(material=material, sample_time=sample_time, coherence=0.1, drift=0.1, seed=rng)
 
 
@@ -129,7 +130,8 @@ def bake(
 
 def scores(run: Bake) -> dict[str, float]:
     """In kelvin, free of noise. The spread and the mean's error are over the last five minutes."""
-    truth, late = run.trace.truth, run.trace.time >= run.trace.time[-1] - 300
+    truth = run.trace.truth
+    late = run.trace.time >= run.trace.time[-1] - 300
     return {
         "spread": float(np.ptp(truth[late], axis=1).mean()),
         "plate_spread": float(np.ptp(run.plate)),

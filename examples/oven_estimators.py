@@ -23,7 +23,8 @@ def estimators() -> dict[str, tt.Program]:
 
 def excited_run(seed: int, number: int) -> Trace:
     """The recipe is roughly followed, while each source steps up and down at random about the common level."""
-    oven, rng = random_oven(seed, number, STRIDE * SAMPLE_TIME), np.random.default_rng([seed, number, 1])
+    oven = random_oven(seed, number, STRIDE * SAMPLE_TIME)
+    rng = np.random.default_rng([seed, number, 1])
     recipe = ramp_and_hold(oven.sample_time)
     steps = (
         0.25

@@ -15,7 +15,8 @@ def traces(runs: Mapping[str, Bake]) -> Figure:
     figure = Figure(figsize=(10, 1.9 * len(runs)), layout="constrained")
     axes = figure.subplots(len(runs), 3, sharex=True, sharey="col")
     for (way, run), (whole, close, powers) in zip(runs.items(), axes, strict=True):
-        minutes, sources = run.trace.time / 60, run.trace.commands.shape[1]
+        minutes = run.trace.time / 60
+        sources = run.trace.commands.shape[1]
         whole.plot(minutes, run.trace.truth, linewidth=0.8)
         whole.plot(minutes, run.wanted, "k:", linewidth=1)
         whole.set_ylabel(way, fontweight="bold")

@@ -113,7 +113,8 @@ class AccuracyTest:
         self.allowed, self.physical = (tolerance or Tolerance()).allowed(signals, self.span)
 
     def _make_points(self, name: str, recorded: Array | None) -> None:
-        entry, calibration = self.program.entries[name], self.analysis.calibration
+        entry = self.program.entries[name]
+        calibration = self.analysis.calibration
         count = int(np.clip(EFFORT / work(entry), 256, sampling.SPAN_SAMPLES))
         if recorded is not None:
             usual = _spread_over(recorded, 2 * count, self._rng)
@@ -182,7 +183,8 @@ class AccuracyTest:
             latest[node] = values
             if node.operation.jumps:
                 a, b = node.operands
-                gap, size = np.abs(latest[a] - latest[b]), self._limits(a).hull(self._limits(b)).magnitude
+                gap = np.abs(latest[a] - latest[b])
+                size = self._limits(a).hull(self._limits(b)).magnitude
                 undecided[:] |= ((gap > 0) & (gap < near_tie * size)).any(axis=1)
 
         for name, arguments in script.calls:
@@ -246,7 +248,8 @@ class _Tally:
         self.by_step = np.zeros(max(trial.horizon, *(len(script.calls) for script in trial.scripts)))
 
     def add(self, name: str, inputs: Array, outputs: Array, status: Array, expected: Array, step: Array | int) -> None:
-        trial, columns = self.trial, self.trial.columns[name]
+        trial = self.trial
+        columns = self.trial.columns[name]
         self.samples += len(status)
         self.saturated += int(saturations(trial.program.entries[name], inputs, status).sum())
         if expected.size:

@@ -48,7 +48,8 @@ def _self_test(lowered: Lowered, slots: Sequence[protocol.Slot], script: Sequenc
     """Some of the golden calls. Leaving others out changes the state, so the exact reference answers them again."""
     exact = ExactRunner(lowered)
     numbers = {slot.function.name: k for k, slot in enumerate(slots)}
-    golden, arguments = [], b""
+    golden = []
+    arguments = b""
     for calls in (calls for calls in script if calls.function in numbers):
         index = numbers[calls.function]
         count = int(np.clip(SELF_TEST_BYTES // slots[index].argument_bytes, 2, SELF_TEST_ROWS))

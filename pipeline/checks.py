@@ -44,7 +44,8 @@ def require(checks: Sequence[Check]) -> None:
 def check_runners(build: Build, scripts: Scripts) -> dict[str, Any]:
     """Raise CheckError unless the C answers as the scripts say, on the host and on the emulated core."""
     with ThreadPoolExecutor() as pool:
-        compiling, image = pool.submit(build.host), build.image
+        compiling = pool.submit(build.host)
+        image = build.image
         host = compiling.result()
     checks = [compared(f"the host ({host.compiler.description})", lambda: host, scripts)]
     checks += [compared(f"an emulated {image.target} ({image.compiler})", build.emulated, scripts)] if image else []

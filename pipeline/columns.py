@@ -59,7 +59,9 @@ def _namesake(log: Log, name: str) -> int | None:
 
 def _doubt(log: Log, column: int, wanted: Input, inputs: Sequence[Input]) -> str | None:
     """What speaks against this column feeding that input."""
-    name, unit, values = log.names[column], plain_name(log.units[column]), log.values[:, column]
+    name = log.names[column]
+    unit = plain_name(log.units[column])
+    values = log.values[:, column]
     likest = max(inputs, key=lambda other: _likeness(name, other))
     if _likeness(name, likest) > _likeness(name, wanted):
         return f"it is named like the input '{likest.name}'"

@@ -40,7 +40,8 @@ def as_generated(build: Build, file: str) -> str | None:
 def _possible_originals(build: Build, file: str) -> Iterator[str]:
     """The file as it stands; as it prints today; and as it stands, with one passage as that prints today."""
     yield build.sources[file]
-    model_hash, release = build.report["hashes"].get("the model", ""), build.report.get("trimtab")
+    model_hash = build.report["hashes"].get("the model", "")
+    release = build.report.get("trimtab")
     yield (printed := emit(build.lowered, build.name, model_hash, release)[file])
     ours, todays = build.sources[file].splitlines(keepends=True), printed.splitlines(keepends=True)
     changes = [change for change in SequenceMatcher(None, ours, todays).get_opcodes() if change[0] != "equal"]

@@ -134,7 +134,8 @@ def _difference(runner: CodeRunner, calls: Calls, result: Array, status: Array, 
     """Between what the runner has just given and holds, and what the calls say. `first` is their first row's number."""
     wrong = differing(result, calls.result)
     for row in np.flatnonzero(wrong.any(axis=1) | (status != calls.status))[:1]:
-        where, k = f"call {first + row} of {calls.function}", int(np.argmax([*wrong[row], True]))
+        where = f"call {first + row} of {calls.function}"
+        k = int(np.argmax([*wrong[row], True]))
         if not wrong[row].any():
             return f"{where} returns status {status[row]}, not {calls.status[row]}"
         signal = _result_names(runner.lowered, calls.function)[k]

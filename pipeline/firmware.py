@@ -70,7 +70,8 @@ def build_firmware(
 ) -> Firmware:
     """Write NAME.elf, .bin and .map, and their sources, from the C as it stands. docs/firmware.md has the keywords."""
     build = Build.load(folder)
-    name, target = build.name, TARGETS[build.lowered.target]
+    name = build.name
+    target = TARGETS[build.lowered.target]
     if not target.machine:
         raise InputError(f"the target '{target.name}' has no start-up code. Compile with --target and a named core.")
     machine = target.machine
@@ -78,7 +79,8 @@ def build_firmware(
     given = dict(flash_address=flash_address, flash_size=flash_size, ram_address=ram_address, ram_size=ram_size)  # noqa: C408
     memory = replace(machine.map, **{key: value for key, value in given.items() if value is not None})
     values = board_values(name, build.lowered, build.identity, None if serve else build.golden)
-    period, clock = values["period"] if period is None else period, machine.clock if clock is None else clock
+    period = values["period"] if period is None else period
+    clock = machine.clock if clock is None else clock
     if not (period > 0 and 1 <= period * clock < 2**63):
         raise InputError(f"a period of {period:g} s at {clock:g} Hz cannot be timed. Give seconds and hertz.")
     needed = build.report["costs"]["stack"] or 0

@@ -82,7 +82,8 @@ def verify(
     Raises CheckError with every check that failed, after writing `junit` if that is given.
     """
     build = Build.load(folder)
-    lowered, limits = build.lowered, (budget or Budget()).limits(build)
+    lowered = build.lowered
+    limits = (budget or Budget()).limits(build)
     if junit is not None and Path(junit).suffix.lower() != ".xml":
         raise InputError(f"'{junit}' is not the name of an XML file. End it with .xml.")
     host = user_host_compiler(cc, cflags)

@@ -33,7 +33,9 @@ class Fact(NamedTuple):
 
 
 def check_header(build: Build, compiler: Compiler) -> Check:
-    lowered, name, header = build.lowered, build.name, build.sources[f"{build.name}.h"]
+    lowered = build.lowered
+    name = build.name
+    header = build.sources[f"{build.name}.h"]
     generated = _NUMERIC_MACRO.findall(code_of(as_generated(build, f"{name}.h") or ""))
     facts = [*_facts(lowered, name), *(Fact(macro, value_of(number)) for macro, number in generated)]
     try:

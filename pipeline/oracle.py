@@ -72,7 +72,7 @@ def check_import(program: Program, model: onnx.ModelProto, entries: Mapping[str,
     worst = 0.0
     count = int(np.clip(2e8 / work(program.step), 16, 200))
     reference = Reference(program)
-    for _ in range(WARM_UP_STEPS * program.has_memory):
+    for _ in range(WARM_UP_STEPS if program.has_memory else 0):
         reference.call("step", uniform_with_corners(program.step.box, count, rng))
     values = {node: np.resize(held, (count, node.size)) for node, held in reference.state.items()}
     for entry in program.entries.values():

@@ -118,7 +118,9 @@ class PrecisionSearch:
 
     def _recalibrated(self) -> Analysis | None:
         """None if it is rounding that saturates, and no value of the model itself."""
-        program, before, inputs = self.analysis.program, self.analysis.calibration, self.trial.samples("step")[0]
+        program = self.analysis.program
+        before = self.analysis.calibration
+        inputs = self.trial.samples("step")[0]
         self._recalibrations += 1
         if self._recalibrations > MAX_RECALIBRATIONS or not before.is_exceeded(program.step, inputs):
             return None
@@ -245,7 +247,9 @@ class PrecisionSearch:
     def _explain(self, choice: Choice) -> str:
         errors, precision = choice.errors, self.options.precision
         how = "even with 32-bit integers" if precision == "auto" else f"with --precision {precision}"
-        name, span, allowed = self.trial.names[errors.worst], errors.span[errors.worst], errors.allowed[errors.worst]
+        name = self.trial.names[errors.worst]
+        span = errors.span[errors.worst]
+        allowed = errors.allowed[errors.worst]
         error = percent(errors.worst_relative)
         found = f"'{name}' is off by {error} of its span {how}; the tolerance is {percent(allowed)}"
         if self.trial.physical[errors.worst]:

@@ -30,7 +30,9 @@ def compile_report(
     costs: dict[str, Any],
     by_layer: Mapping[str, Mapping[str, int | None]],
 ) -> dict[str, Any]:
-    program, errors, step = search.analysis.program, choice.errors, choice.lowered.calls["step"]
+    program = search.analysis.program
+    errors = choice.errors
+    step = choice.lowered.calls["step"]
     assert step.outputs
     layers: list[dict[str, Any]] = [
         {"name": layer, "precision": "float32" if choice.wide is None else "int32" if layer in choice.wide else "int16"}

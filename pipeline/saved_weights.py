@@ -43,7 +43,8 @@ def _weights(program: Program) -> list[Node]:
 
 def _learnable(build: Build) -> Analysis:
     """A Program in which at least the build's layers learn."""
-    transfer, at_hand = transfer_of(build.lowered), vars(build).get("program")
+    transfer = transfer_of(build.lowered)
+    at_hand = vars(build).get("program")
     sizes = [member.size for member in transfer.members[: len(transfer.scales)]]
     if at_hand and [state.size for state in _weights(at_hand)] == sizes:
         return Analysis(at_hand, calibrate(at_hand, build.options["horizon"]))

@@ -98,7 +98,8 @@ def _open(model: str | Path | Build) -> tuple[dict[str, Any], Call]:
 
 
 def _onnx_caller(model: onnx.ModelProto, metadata: dict[str, Any]) -> Call:
-    entries, signals = metadata["entries"], metadata["signals"]
+    entries = metadata["entries"]
+    signals = metadata["signals"]
     sessions = {
         name: open_session(cut_to(model, [*entry["outputs"], *entry["updates"].values()]))[1]
         for name, entry in entries.items()
@@ -109,7 +110,8 @@ def _onnx_caller(model: onnx.ModelProto, metadata: dict[str, Any]) -> Call:
         feeds[item.name] = np.reshape(signals[item.name].get("initial", signals[item.name]["low"]), shape)
 
     def call(name: str, rows: Array) -> Array:
-        entry, outputs = entries[name], []
+        entry = entries[name]
+        outputs = []
         for row in rows[:, None]:
             feeds.update(zip(entry["inputs"], np.hsplit(row, [feeds["u"].size]), strict=False))
             results = sessions[name](feeds)

@@ -50,7 +50,8 @@ class Tolerance:
         """Each element's tolerance as a fraction of its span, and whether it was given in its own units."""
         elements = np.array([name for signal in outputs for name in signal.element_names()])
         tensors = np.array([signal.name for signal in outputs for _ in range(signal.size)])
-        fractions, physical = np.full(len(span), self.fraction), np.zeros(len(span), bool)
+        fractions = np.full(len(span), self.fraction)
+        physical = np.zeros(len(span), bool)
         # An element's own name wins over its tensor's.
         for name, amount in sorted(self.named.items(), key=lambda item: item[0] in elements):
             chosen = (elements == name) | (tensors == name)

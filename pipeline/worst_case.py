@@ -63,7 +63,8 @@ class _Search(ABC):
 
     def __init__(self, trial: AccuracyTest, name: str, host: HostRunner, rng: np.random.Generator) -> None:
         self.trial, self.name, self.host, self.rng = trial, name, host, rng
-        self.entry, self.calls = trial.program.entries[name], 0
+        self.entry = trial.program.entries[name]
+        self.calls = 0
 
     @abstractmethod
     def script(self, points: Array) -> Script: ...
@@ -98,7 +99,8 @@ class _Search(ABC):
         lanes = np.geomspace(len(points), SURVIVORS, self.generations * 2 // 3).astype(int)
         for generation in range(self.generations):
             each = max(self.children // len(points), 1) if generation else 1
-            children, sizes = np.repeat(points, each, axis=0), np.repeat(cells, each)
+            children = np.repeat(points, each, axis=0)
+            sizes = np.repeat(cells, each)
             if generation:
                 sizes = np.where(self.rng.random(len(sizes)) < 0.2, self.rng.choice(CELL_SIZES, len(sizes)), sizes)
                 children = self._aligned(self._mutated(children), sizes[:, None], points, elements, used)
@@ -110,7 +112,8 @@ class _Search(ABC):
             if len(doubtful := np.flatnonzero(better & (np.abs(scores[best]) > 0.5))):
                 better[doubtful] = ~self._is_singular(children[best[doubtful]], elements[doubtful])
             points = np.where(better[:, None], children[best], points)
-            used, cells = np.where(better, scores[best], used), np.where(better, sizes[best], cells)
+            used = np.where(better, scores[best], used)
+            cells = np.where(better, sizes[best], cells)
             table = np.abs(used)[:, None] * (elements[:, None] == np.arange(elements.max() + 1))
             kept = np.unique(_leading(table, lanes[min(generation, len(lanes) - 1)])[0])
             retired.append(np.delete(points, [*kept, *np.flatnonzero(used == 0)], axis=0))
@@ -124,7 +127,8 @@ class _Search(ABC):
 
     def _steps(self, count: int, width: int) -> Array:
         """Of every size, in all of the coordinates or in a few."""
-        size, fraction = 0.5 * 1e-5 ** self.rng.random((count, 1)), 2 * (0.5 / width) ** self.rng.random((count, 1))
+        size = 0.5 * 1e-5 ** self.rng.random((count, 1))
+        fraction = 2 * (0.5 / width) ** self.rng.random((count, 1))
         moving = self.rng.random((count, width), np.float32) < fraction
         return np.asarray(moving * size * self.rng.standard_normal((count, width), np.float32))
 

@@ -63,9 +63,11 @@ class BoardRunner(CodeRunner):
         self.raw("init")
 
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
-        given, index = len(self._widths(function)), list(self.lowered.functions).index(function)
+        given = len(self._widths(function))
+        index = list(self.lowered.functions).index(function)
         for row in range(len(status)):
-            arguments, size = (array[row] for array in arrays[:given]), sum(a[row].nbytes for a in arrays[given:])
+            arguments = (array[row] for array in arrays[:given])
+            size = sum(a[row].nbytes for a in arrays[given:])
             reply = self._ask(f"a call of {function}", Command.CALL, index, protocol.packed(arguments), 8 + size)
             status[row], cycles = struct.unpack_from("<II", reply)
             self.cycles[function].append(cycles)

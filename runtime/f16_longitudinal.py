@@ -54,7 +54,8 @@ class Sensors:
         if unknown := [name for name in (*names, *(noise or {})) if name not in Signals._fields]:
             raise InputError(f"there is no sensor '{unknown[0]}'. Choose from {', '.join(Signals._fields)}.")
         self._indices = np.array([Signals._fields.index(name) for name in names])
-        self._noise, self._random = np.array(NOISE._replace(**(noise or {})))[self._indices], random
+        self._noise = np.array(NOISE._replace(**(noise or {})))[self._indices]
+        self._random = random
 
     def read(self, truth: Array) -> Array:
         return np.asarray(truth[self._indices] + self._noise * self._random.standard_normal(len(self._noise)))

@@ -151,7 +151,8 @@ class FolderWriter:
 
     def _link(self, path: Path, target: Path) -> None:
         """In one move. The link is relative, so the folder may be moved or copied."""
-        spare, absolute = self._staging / "spare", self._folder.resolve() / target.relative_to(self._folder)
+        spare = self._staging / "spare"
+        absolute = self._folder.resolve() / target.relative_to(self._folder)
         spare.symlink_to(os.path.relpath(absolute, path.parent.resolve()))
         spare.replace(path)
 

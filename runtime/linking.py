@@ -31,7 +31,8 @@ def link_firmware(
     arguments += ["-fdebug-compilation-dir=."] if compiler.is_zig else ["-save-temps"]
     compiler = replace(compiler, libraries=(*map(str, extra), *flags, *compiler.libraries))
     with compiler.build(files, arguments) as path:
-        content, printed = path.read_bytes(), path.with_name(PRINTED).read_text(encoding="utf-8")
+        content = path.read_bytes()
+        printed = path.with_name(PRINTED).read_text(encoding="utf-8")
     elf = ELFFile(io.BytesIO(content))
     placed = [s for s in elf.iter_sections() if s["sh_flags"] & SH_FLAGS.SHF_ALLOC and s["sh_size"]]
     stored = {

@@ -187,7 +187,8 @@ def _find_header(path: Path, sample: list[Row], separator: str) -> tuple[list[st
         return 2 * sum(bool(_UNIT.fullmatch(cell)) for cell in cells) > len(cells)
 
     names_at = full[-1] - 1 if full[-1] - 1 in full and holds_units(full[-1]) else full[-1]
-    headings, start = above[names_at], names_at + 1
+    headings = above[names_at]
+    start = names_at + 1
     if holds_units(start):
         pairs = zip_longest(headings, above[start], fillvalue="")
         headings = [

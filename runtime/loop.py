@@ -88,7 +88,8 @@ def closed_loop(
         raise InputError(f"a closed loop needs at least one step and no negative delay, not {steps} and {delay}.")
     plant = SimulatedPlant(plant) if isinstance(plant, PlantModel) else plant
     latest = np.array(first_command, np.float64, ndmin=1)
-    waiting, width = deque([latest] * delay), len(latest)
+    waiting = deque([latest] * delay)
+    width = len(latest)
     measured = np.array(plant.measure())
     rows = []
     events = events or {}

@@ -85,7 +85,9 @@ def slots(lowered: Lowered) -> list[Slot]:
     """In the order that numbers them."""
     found = []
     for function in lowered.functions.values():
-        pointers, start, result = [], 0, 0
+        pointers = []
+        start = 0
+        result = 0
         for buffer in function.parameters:
             pointers.append(f"&memory.{buffer.dtype}[{start // np.dtype(buffer.dtype).itemsize}]")
             if buffer.kind == "result":

@@ -40,7 +40,8 @@ def read_timeline(log: Log, signals: Sequence[ColumnKey], time: ColumnKey | None
     column = _find_clock(log, {log.index(key) for key in signals}) if time is None else log.index(time)
     if column is None or len(log) < 2:
         return Timeline(breaks)
-    name, clock = log.names[column], log.select([column + 1])[:, 0]
+    name = log.names[column]
+    clock = log.select([column + 1])[:, 0]
     steps = np.diff(clock)
     forward, backward = steps[steps > 0], steps[steps < 0]
     if len(forward) <= len(backward):

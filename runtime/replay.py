@@ -25,7 +25,8 @@ class Recording(CodeRunner):
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
         arguments = [array.copy() for array in arrays[: len(self._widths(function))]]
         self._runner._raw(function, arrays, status)
-        self.steps += len(status) * (function == self._counted)
+        if function == self._counted:
+            self.steps += len(status)
         expected = self._fingerprint(self._runner, arrays[len(arguments) :], status)
         self.calls.append((self.steps, function, arguments, expected))
 

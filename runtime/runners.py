@@ -172,7 +172,8 @@ class ExactRunner(CodeRunner):
         self._exact.reset()
 
     def _raw(self, function: str, arrays: list[Array], status: Array) -> None:
-        given, at_once = len(self._widths(function)), 1 if function in self._sequential else LANES
+        given = len(self._widths(function))
+        at_once = 1 if function in self._sequential else LANES
         for rows in (slice(k, k + at_once) for k in range(0, len(status), at_once)):
             result, status[rows] = self._exact.call(function, *(array[rows] for array in arrays[:given]))
             for array in arrays[given:]:
@@ -273,7 +274,9 @@ class EmulatedRunner(CodeRunner):
         for row in range(len(status)):
             for array, address in zip(arrays, addresses, strict=True):
                 self.core.write(address, array[row].tobytes())
-            returned = self.core.call(f"{self.name}_{function}", *[self.STATE] * called.has_state, *addresses)
+            returned = self.core.call(
+                f"{self.name}_{function}", *([self.STATE] if called.has_state else []), *addresses
+            )
             status[row] = returned if called.has_status else 0
             if arrays and called.parameters[-1].kind == "result":
                 arrays[-1][row] = np.frombuffer(self.core.read(addresses[-1], arrays[-1][row].nbytes), arrays[-1].dtype)

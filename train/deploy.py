@@ -71,7 +71,8 @@ class Committee(torch.nn.Module):
         measured = self.outputs.standardise(self.clip_measured(measured))
         edges = np.cumsum([0, *self.sizes]).tolist()
         past, *states = (state[:, start:stop] for start, stop in pairwise(edges))
-        cleared, fresh = torch.zeros_like(fresh), fresh > 0
+        cleared = torch.zeros_like(fresh)
+        fresh = fresh > 0
         # The first priming sample stands for all the inputs before it.
         line = steady = u
         if self.delays:

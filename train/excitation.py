@@ -102,8 +102,8 @@ def _flat_sum(harmonics: NDArray[np.int_], samples: int, random: np.random.Gener
     def soft_span(phases: Array, sharpness: float) -> tuple[float, Array]:
         scaled = sharpness * wave(phases, points)
         top, bottom = logsumexp(scaled), logsumexp(-scaled)
-        pull = np.fft.rfft(np.exp(scaled - top) - np.exp(-scaled - bottom))[harmonics]
-        return (top + bottom) / sharpness, -amplitude * np.imag(np.exp(1j * phases) * np.conj(pull))
+        cotangent = np.fft.rfft(np.exp(scaled - top) - np.exp(-scaled - bottom))[harmonics]
+        return (top + bottom) / sharpness, -amplitude * np.imag(np.exp(1j * phases) * np.conj(cotangent))
 
     phases = random.uniform(0, 2 * np.pi, len(harmonics))
     for sharpness in (2.0, 8.0, 32.0, 128.0):

@@ -139,7 +139,8 @@ def fit(
 
     with one_thread():
         horizon = choose_horizon(data, random)
-        folds, full_fold = make_folds(data, horizon, random), make_fold(data, NOTHING, horizon, random)
+        folds = make_folds(data, horizon, random)
+        full_fold = make_fold(data, NOTHING, horizon, random)
         unfamiliar = unfamiliar_inputs(data)
         search = Search(data, folds, max_weights, effort, random, lambda label, done: progress(label, 0.8 * done))
         linear = _require(search.try_linear(), "linear", max_weights)

@@ -110,7 +110,8 @@ def linearise(model: Model, data: Dataset) -> tuple[Array, Array]:
     """The Jacobians of the next state and of the output to the state, at the mean of the data."""
     outputs, size = model.gain.shape
     state = model.dynamics.start(np.zeros((1, len(data.inputs))), np.zeros((1, outputs)))
-    inputs, unused = np.zeros((1, len(model.taps))), np.empty((1, size + outputs, len(model.weights)))
+    inputs = np.zeros((1, len(model.taps)))
+    unused = np.empty((1, size + outputs, len(model.weights)))
     (jacobian,) = model.dynamics.pull_back(model.weights, state, inputs, np.eye(size + outputs)[None], unused)
     return jacobian[:size], jacobian[size:]
 

@@ -67,7 +67,8 @@ def train_mrac(
     start = np.r_[np.mean(goals), states.middle[1:]]
     state = tt.state("plant", len(start), initial=start, low=states.low, high=states.high)
     middle, half = design.travel.middle.item(), design.travel.radius.item()
-    motion, sent = tt.state("actuator", 2, initial=[middle, 0.0]), tt.state("sent", initial=middle)
+    motion = tt.state("actuator", 2, initial=[middle, 0.0])
+    sent = tt.state("sent", initial=middle)
     weights = tt.state("weights", design.weight_count)
 
     law = design.law(weights, state, effect * misjudged, (1.0 - effect * misjudged) * middle)
@@ -91,8 +92,10 @@ def _script(
 ) -> Array:
     """For each step of each run: any condition, the goal, the effect, its relative estimate, and whether it counts."""
     reference, knots = design.baseline.reference, design.baseline.knots
-    period, time_constant = reference.sample_time, 1 / reference.frequency
-    steps, settling = round(RUN * time_constant / period), round(SETTLING * time_constant / period)
+    period = reference.sample_time
+    time_constant = 1 / reference.frequency
+    steps = round(RUN * time_constant / period)
+    settling = round(SETTLING * time_constant / period)
 
     def spread(low: float, high: float) -> Array:
         return rng.permutation(np.linspace(low, high, runs))

@@ -78,7 +78,8 @@ def design_mrac(
         raise InputError(f"the reference model must have the plant's sample time, {plant.sample_time:g} s.")
     if not goals[0] < goals[1]:
         raise InputError(f"the goals are {goals}. Give them as (low, high).")
-    labels, track = plant.outputs.labels, track or plant.outputs.labels[0]
+    labels = plant.outputs.labels
+    track = track or plant.outputs.labels[0]
     first = looked_up(track, {name: k for k, name in enumerate(labels)}, "output")
     order = np.array([first, *np.delete(np.arange(len(labels)), first)])
     travel = trained_range(plant.commands)
@@ -134,8 +135,12 @@ def _measured_form(
 ) -> _Form:
     """The plant's own equations, on its outputs."""
     assert plant.measured_states is not None and plant.outputs.range
-    indices, ranges = plant.measured_states[order], [plant.outputs.range.at(order), trained_range(plant.commands)]
-    names, condition, knots, local_models = plant.disturbances.labels, None, [0.0], []
+    indices = plant.measured_states[order]
+    ranges = [plant.outputs.range.at(order), trained_range(plant.commands)]
+    names = plant.disturbances.labels
+    condition = None
+    knots = [0.0]
+    local_models = []
     if schedule:
         signal = part(plant.disturbances, [looked_up(schedule, {n: k for k, n in enumerate(names)}, "disturbance")])
         ranges.append(trained_range(signal))
@@ -144,7 +149,8 @@ def _measured_form(
     for knot in knots:
         points = rests({schedule: knot} if schedule else {})
         checked = [plant.linearise(point)[order.tolist(), 0] for point in points]
-        nominal, rest = checked[MIDDLE], points[MIDDLE]
+        nominal = checked[MIDDLE]
+        rest = points[MIDDLE]
         a, b = nominal.A[np.ix_(indices, indices)], nominal.B[indices, 0]
         local_models.append(_Local(a, b, rest.outputs[order], rest.commands[0], checked))
 
@@ -178,7 +184,8 @@ def _settles(
     design: Mrac, plant: PlantModel, order: Array, points: list[OperatingPoint], schedule: str | None, delay: int
 ) -> bool:
     """Whether the baseline comes to rest on the whole model, which friction or a limit can prevent despite margins."""
-    reference, runner = design.baseline.reference, ReferenceRunner(design.program(np.zeros(design.weight_count)))
+    reference = design.baseline.reference
+    runner = ReferenceRunner(design.program(np.zeros(design.weight_count)))
     hold = round(SETTLING / (reference.frequency * reference.sample_time))
     low, high = (points[k].outputs[order[0]] for k in (1, -2))
     goals = np.repeat([high, low], hold)
@@ -209,7 +216,8 @@ def _settles(
 
 def _observed(plant: control.StateSpace, model: Realisation, order: Array) -> control.StateSpace:
     """The plant with the model's filter behind it: from the command to the outputs, in order, and the hidden states."""
-    count, sensed = model.outputs, plant.C[order]
+    count = model.outputs
+    sensed = plant.C[order]
     a = np.block(
         [
             [plant.A, np.zeros((plant.nstates, model.hidden))],
@@ -223,6 +231,7 @@ def _observed(plant: control.StateSpace, model: Realisation, order: Array) -> co
 
 def _change_model(change: Callable[..., Value], ranges: list[Interval]) -> Program:
     """As `Mrac` takes it: from one row of the state, the command and any condition."""
-    (low, high), count = np.hstack(ranges), len(ranges[0].low)
+    low, high = np.hstack(ranges)
+    count = len(ranges[0].low)
     row = tt.input("row", len(low), low=low, high=high)
     return tt.program([row], {"change": change(row[:count], *(row[k] for k in range(count, len(low))))})

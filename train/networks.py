@@ -95,9 +95,11 @@ class Network:
         bypass, hidden, readout = self.layers(weights)
         carry, spread = self._wiring_matrices
         size, width = carry.shape
-        joined, readout = np.hstack([bypass @ spread, hidden]), readout @ spread
+        joined = np.hstack([bypass @ spread, hidden])
+        readout = readout @ spread
         joined[:size, :width] += carry
-        to_units, to_result = joined[:, width:].T.copy(), np.vstack([joined[:, :width], readout]).T.copy()
+        to_units = joined[:, width:].T.copy()
+        to_result = np.vstack([joined[:, :width], readout]).T.copy()
         # One column for each segment: its state, its inputs, a one and its activations.
         values = np.ones((to_result.shape[1], inputs.shape[1]))
         own_state, own_inputs = values[:size].T, values[size : len(joined) - 1].T

@@ -102,7 +102,8 @@ def refit(candidate: Candidate, full_fold: Fold, effort: float, random: np.rando
         return score([free_run_errors(model, full_fold.scoring)])
 
     stages = list(candidate.stages.values())
-    best, decay = min((stage.model for stage in stages), key=error), stages[0].decay
+    best = min((stage.model for stage in stages), key=error)
+    decay = stages[0].decay
     data, segments = full_fold.training.data, full_fold.training
     if isinstance(best.dynamics, Network):
         replayed = candidate.stage(full_fold).model

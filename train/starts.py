@@ -19,7 +19,8 @@ _USUAL_DEAD_TIME = 40
 
 def arx(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Indices) -> Model:
     """Each output from the last `order` outputs, and from `order` + 1 samples of each input after its dead time."""
-    y, count = data.outputs.values, len(data.outputs)
+    y = data.outputs.values
+    count = len(data.outputs)
     changes = np.concatenate([np.diff(y[record], axis=0) for record in data.records])
     typical = np.maximum(np.sqrt(np.mean(changes**2, axis=0)), 1e-9)
     taps = _taps(dead_times, order + 1)
@@ -51,16 +52,17 @@ def subspace(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Ind
         lags = range(1, window + 1)
         return np.hstack([*(y[rows - lag] for lag in lags), *(data.delayed_inputs(rows - lag, taps) for lag in lags)])
 
-    history, ones = past(rows), np.ones((len(rows), 1))
-    coming_inputs = [data.delayed_inputs(rows + lead, taps) for lead in range(window)]
-    coming_outputs = np.hstack([y[rows + lead] for lead in range(window)])
-    predictor = _regress(np.hstack([history, *coming_inputs, ones]), coming_outputs)[: history.shape[1]]
+    history = past(rows)
+    ones = np.ones((len(rows), 1))
+    future_inputs = [data.delayed_inputs(rows + lead, taps) for lead in range(window)]
+    future_outputs = np.hstack([y[rows + lead] for lead in range(window)])
+    predictor = _regress(np.hstack([history, *future_inputs, ones]), future_outputs)[: history.shape[1]]
     directions = np.linalg.svd(history @ predictor, full_matrices=False)[2][:order]
     projection = predictor @ directions.T
     projection /= (history @ projection).std(axis=0) + 1e-12
     states = history @ projection
 
-    features = np.hstack([states, coming_inputs[0], ones])
+    features = np.hstack([states, future_inputs[0], ones])
     targets = np.hstack([past(rows + 1) @ projection, y[rows]])
     bypass = _regress(features, targets)
     noise = np.cov((targets - features @ bypass).T) + 1e-12 * np.eye(targets.shape[1])
@@ -115,12 +117,12 @@ def find_dead_times(data: Dataset) -> Indices:
 
     best = np.zeros(len(data.inputs), dtype=np.int64)
     delays = range(min(_LONGEST_DEAD_TIME, len(data) // 8) + 1)
-    clearly = max(0.02, 20 / len(rows))
+    threshold = max(0.02, 20 / len(rows))
     for channel in range(len(best)):
         misfits = np.array([misfit(np.where(np.arange(len(best)) == channel, delay, best)) for delay in delays])
         # An input that repeats fits as well a whole period later, so a long delay has to be clearly better.
-        misfits[_USUAL_DEAD_TIME + 1 :] += clearly
-        if misfits[0] - misfits.min() > clearly:
+        misfits[_USUAL_DEAD_TIME + 1 :] += threshold
+        if misfits[0] - misfits.min() > threshold:
             best[channel] = misfits.argmin()
     return best
 

@@ -77,7 +77,7 @@ def make_folds(data: Dataset, horizon: int, random: np.random.Generator) -> list
 def make_fold(data: Dataset, block: slice, horizon: int, random: np.random.Generator) -> Fold:
     """Holds out `block`. With `NOTHING` held out, it scores the rows that it trains on."""
     # Several outputs make a step dearer, which leaves room for less overlap.
-    samples = max(min(len(data) * 3 // 2, 4000), 3000 // len(data.outputs), 6 * horizon * (horizon > 1000))
+    samples = max(min(len(data) * 3 // 2, 4000), 3000 // len(data.outputs), 6 * horizon if horizon > 1000 else 0)
     lead_in = [_SHORT_HORIZON, *([USUAL_HORIZON] if horizon > 2 * USUAL_HORIZON else [])]
     scored = slice(0, len(data)) if block is NOTHING else block
     # Runs that start well before a short block show the drift that the block alone would hide.

@@ -22,7 +22,8 @@ class Converted(NamedTuple):
 def converted_blob(old: Lowered, saved: bytes, new: Lowered) -> Converted:
     from .covariance import carried_covariance, weight_filter  # SciPy is slow to import
 
-    source, transfer = blob.transfer_of(old), blob.transfer_of(new)
+    source = blob.transfer_of(old)
+    transfer = blob.transfer_of(new)
     if not transfer.meanings:
         raise InputError(
             "the new build was made by an earlier trimtab, and does not state its bounds. Compile it again."

@@ -94,7 +94,8 @@ def _origins(old: Probe, new: Probe) -> dict[int, int]:
 class _Carrier:
     def __init__(self, old: Probe, new: Probe, learned: list[Array], bounded: bool) -> None:
         self.old, self.new, self.learned, self.bounded = old, new, learned, bounded
-        self.origins, self.learned_run = _origins(old, new), old.run(learned)
+        self.origins = _origins(old, new)
+        self.learned_run = old.run(learned)
         # Where the old build saturates, it shows its limits and not its weights.
         sound = ~self.learned_run.saturated
         self._sound = sound if sound.sum() >= FEWEST_SOUND_ROWS else np.ones_like(sound)
@@ -143,7 +144,8 @@ class _Carrier:
         return Carried(self.old, self.new, self.origins, changes, weights, error)
 
     def _bounds(self, layer: int) -> Interval:
-        meaning, size = self.new.transfer.meanings[layer], self.new.factory[layer].size
+        meaning = self.new.transfer.meanings[layer]
+        size = self.new.factory[layer].size
         ends = (meaning.low * meaning.scale, meaning.high * meaning.scale) if self.bounded else (-np.inf, np.inf)
         return Interval(*(np.broadcast_to(end, size) for end in ends))
 

@@ -52,7 +52,8 @@ def _reduction(function: Callable[[Value, Any, bool], Value]) -> Converter:
 
 def _arg_extreme(sign: float) -> Converter:
     def convert(node: OnnxNode) -> Value:
-        x, axis = node.value(0) * sign, int(node.get("axis", 0))
+        x = node.value(0) * sign
+        axis = int(node.get("axis", 0))
         if node.get("select_last_index"):
             position = x.shape[axis] - 1 - fn.argmax(x.rearranged(lambda a: np.flip(a, axis)), axis)
         else:
@@ -141,7 +142,8 @@ def _instance_normalization(node: OnnxNode) -> Value:
 
 
 def _cumulative_sum(node: OnnxNode) -> Value:
-    x, axis = node.value(0), int(np.ravel(node.constant(1))[0])
+    x = node.value(0)
+    axis = int(np.ravel(node.constant(1))[0])
     earlier = np.tri(x.shape[axis], k=-node.get("exclusive", 0))
     sums = x.rearranged(lambda a: a.swapaxes(axis, -1)) @ tt.lift(earlier if node.get("reverse") else earlier.T)
     return sums.rearranged(lambda a: a.swapaxes(axis, -1))
@@ -152,7 +154,9 @@ def _trailing_axes(node: OnnxNode) -> list[int]:
 
 
 def _layer_normalization(node: OnnxNode) -> list[Value]:
-    x, axes, epsilon = node.value(0), _trailing_axes(node), _epsilon(node)
+    x = node.value(0)
+    axes = _trailing_axes(node)
+    epsilon = _epsilon(node)
     mean = fn.mean(x, axes, keepdims=True)
     inverse_deviation = (fn.mean((x - mean) ** 2, axes, keepdims=True) + epsilon) ** -0.5
     return [fn.standardize(x, axes, epsilon) * node.value(1) + node.value(2, 0.0), mean, inverse_deviation]

@@ -17,7 +17,9 @@ from .node import OnnxNode
 
 
 def convolve(node: OnnxNode) -> Value:
-    x, kernel, groups = node.value(0), node.constant(1), node.get("group", 1)
+    x = node.value(0)
+    kernel = node.constant(1)
+    groups = node.get("group", 1)
     order, windows = _windows(node, kernel.shape[2:])
     flat = tt.concatenate([x.reshape(-1), [0.0]])[order]
     # With the channels last, the inputs of one position lie together.

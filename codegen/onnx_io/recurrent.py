@@ -80,7 +80,9 @@ class _Cell:
 
 def recurrent(node: OnnxNode) -> list[Value]:
     """Every step's output, then the last value of each memory."""
-    w, r, kind = node.constant(1), node.constant(2), node.proto.op_type
+    w = node.constant(1)
+    r = node.constant(2)
+    kind = node.proto.op_type
     directions = len(w)
     units = r.shape[2]
     gates = w.shape[1] // r.shape[2]
