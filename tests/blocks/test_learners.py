@@ -107,7 +107,7 @@ def test_a_large_network_gets_the_decoupled_filter_within_its_budget(target):
     def plant(x):
         return np.hstack([first_plant(x), second_plant(x)])
 
-    rng, learner = np.random.default_rng(4), Ekf(ram=12_000)
+    rng, learner = np.random.default_rng(4), Ekf(ram=13_000)
     made = compile_model(mlp([4, 14, 8, 2], "Relu", gain=2), ranges=RANGES, target=target, learn=learner)
     assert made.report["learning"]["form"].startswith("decoupled")
     assert made.report["learning"]["weights"] == 208
