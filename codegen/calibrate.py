@@ -146,10 +146,9 @@ def _run_free(
     if all(state.data.range for state in program.step.updates):
         return
     if dynamics.horizon > horizon:
-        _observe_runs(program, found, sampling.slow_runs(box, dynamics.horizon, dynamics.periods, rng), rng)
+        _observe_runs(program, found, sampling.slow_runs(box, dynamics.horizon, dynamics.periods), rng)
     if later := dynamics.later:
-        inputs = sampling.hovering(box, later.inputs, len(later.inputs), horizon // 4 + 1, rng)
-        _observe_runs(program, found, inputs, rng, later.state)
+        _observe_runs(program, found, sampling.later_runs(box, later.inputs), rng, later.state)
     for state, bounds in dynamics.driven_ranges.items():
         found.observe(state, np.array(bounds))
         found.observe(program.step.updates[state], np.array(bounds))
@@ -233,7 +232,7 @@ class _Search:
             candidates = dict.fromkeys(poles)
         fixed = (op.VARIABLE, op.CONSTANT, op.LOOP, op.CARRIED)
         self.watched = [node for node in candidates if node.operation not in fixed]
-        self.strides = np.geomspace(1, 1e-7, 64) if poles else np.geomspace(1, 0.05, 12 if states else 32)
+        self.poles, self.steps = set(poles), 12 if states else 32
         self.ascents = self.lanes // 4 if states else int(np.clip(ASCENT_EFFORT / work(self.entry), 64, self.lanes))
         self.centres = sensitive_points(self.entry, self.box, self._weights(), rng)
 
@@ -248,7 +247,11 @@ class _Search:
         self._sweep(near, self._weights())
         for k, weights in enumerate(self._learned_weights()):
             self._sweep(np.vstack([points[k::8], corners[:: 1 + len(corners) // 256]]), weights)
-        return np.vstack([corners, self._ascend([np.vstack([points, corners]), near])])[:, : self.arguments]
+        pools, smooth = [np.vstack([points, corners]), near], differentiable(self.entry)
+        watched = [node for node in self.watched if node in smooth]
+        extremes = self._ascend([n for n in watched if n not in self.poles], pools, np.geomspace(1, 0.05, self.steps))
+        nearest = self._ascend([n for n in watched if n in self.poles], pools, np.geomspace(1, 1e-7, 64))
+        return np.vstack([corners, extremes, nearest])[:, : self.arguments]
 
     def _weights(self) -> dict[Node, Array]:
         return {node: node.data.initial[None] for node in self.learned}
@@ -308,15 +311,12 @@ class _Search:
         self._sweep(corners, self._weights())
         return corners
 
-    def _ascend(self, pools: Sequence[Array]) -> Array:
-        """Gradient ascent and descent on each watched element, from its best point in each pool and from others."""
-        smooth = differentiable(self.entry)
-        weights = self._weights()
-        nodes = [node for node in self.watched if node in smooth]
+    def _ascend(self, nodes: Sequence[Node], pools: Sequence[Array], strides: Array) -> Array:
+        """Gradient ascent and descent on each element, from its best point in each pool and from others."""
         goals = np.flatnonzero(np.hstack([np.zeros((2, 0), bool), *map(self._unsettled, nodes)]))
         if not len(goals):
             return pools[0][:0]
-        objective = op.concat(nodes)
+        objective, weights = op.concat(nodes), self._weights()
         starts = [self._leaders(objective, pool)[goals] for pool in pools]
         starts += [pools[k % 2][self.rng.integers(len(pools[k % 2]), size=len(goals))] for k in range(STARTS - 2)]
         order = self.rng.permutation(len(goals))
@@ -324,15 +324,14 @@ class _Search:
         points = np.vstack(starts)
         gradient = Gradient(self.entry, objective, weights)
         reached = []
-        for batch in np.array_split(
-            lanes, -(-len(lanes) // int(np.clip(CACHED_VALUES / objective.size, 16, self.chunk)))
-        ):
+        at_once = np.clip(CACHED_VALUES / objective.size, 16, self.chunk)
+        for batch in np.array_split(lanes, math.ceil(len(lanes) / at_once)):
             side, element = np.divmod(goals[batch % len(goals)], objective.size)
             seeds = np.zeros((len(batch), objective.size))
             seeds[np.arange(len(batch)), element] = 2 * side - 1
             # A start near a sensitive point must not leap away from it.
-            strides = np.outer(self.strides, np.where(batch // len(goals) % 2, 20.0 ** -self.rng.random(len(batch)), 1))
-            reached.append(ascended(partial(gradient, seeds=seeds), points[batch], self.box, strides))
+            sizes = np.where(batch // len(goals) % 2, 20.0 ** -self.rng.random(len(batch)), 1)
+            reached.append(ascended(partial(gradient, seeds=seeds), points[batch], self.box, np.outer(strides, sizes)))
         self._sweep(np.vstack(reached), weights)
         return np.vstack(reached)
 

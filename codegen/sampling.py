@@ -66,8 +66,14 @@ def hovering(box: Interval, centres: Array, lanes: int, horizon: int, rng: np.ra
     return np.asarray(np.clip(centres[np.arange(lanes) % len(centres)] + sizes * offsets, *box))
 
 
-def slow_runs(box: Interval, horizon: int, periods: Sequence[float], rng: np.random.Generator) -> Array:
+def later_runs(box: Interval, held: Array) -> Array:
+    """Short runs near inputs that have long been held."""
+    return hovering(box, held, len(held), HORIZON // 4, np.random.default_rng(0))
+
+
+def slow_runs(box: Interval, horizon: int, periods: Sequence[float]) -> Array:
     """Runs that a slow state can follow: long steps, and a full-scale square wave at each period of resonance."""
+    rng = np.random.default_rng(0)
     ends = np.array([box.low, box.high, box.middle + box.radius * rng.uniform(-1, 1, len(box.low))])
     time = np.arange(horizon)[:, None]
     halves = np.array([horizon / 2, horizon / 3, *np.divide(periods, 2)])

@@ -27,6 +27,7 @@ STRETCH = 1.5  # real inputs reach this far beyond recorded ones
 FINEST_SPAN = 2.0**-12  # of the size that an output can reach: 0.1% of that is about what float32 can resolve
 LEAST_MOVEMENT = 2.0**-7  # of how far it can move: for one that the samples leave saturated
 NEAR_TIE = 2.0**-20  # of the size of what is compared
+PROBE = 2.0**-20  # of the ranges: a model that moves by its tolerance within this has no answer there
 # In spans. A value further than this from the usual ones is judged against that fraction of its distance.
 FAR_OUTSIDE, FAR_OUTSIDE_RUNS = 256, 8
 
@@ -65,6 +66,7 @@ class Script:
     start: Mapping[Node, Array] = field(default_factory=dict)  # states that do not start as they do after init
     answers: list[Array] = field(default_factory=list)
     found: bool = False  # by a search
+    probing: slice = field(default_factory=lambda: slice(0))  # the lanes that seek out where the model is most delicate
 
 
 class AccuracyTest:
@@ -138,21 +140,48 @@ class AccuracyTest:
             usual = sampling.uniform_with_corners(box, 10 * steps, rng).reshape(10, steps, -1).swapaxes(0, 1)
             lanes = int(np.clip(EFFORT / steps / work(self.program.step), 12, 54))
             near = sampling.hovering(box, calibration.centres["step"], lanes // 3, steps, rng)
-            harder = np.hstack([sampling.held_steps(box, lanes, steps, rng), near])
+            harder, probing = np.hstack([sampling.held_steps(box, lanes, steps, rng), near]), slice(10 + lanes, None)
         else:
             every = as_runs(recorded, steps)
             usual = every[:, np.unique(np.linspace(0, every.shape[1] - 1, 32).astype(int))]
-            harder = _stretched(usual, box)
-        runs = self.add(Script(list(sampling.free_run(self.program, np.hstack([usual, harder]), rng))))
+            harder, probing = _stretched(usual, box), slice(0)
+        runs = self.add(Script(list(sampling.free_run(self.program, np.hstack([usual, harder]), rng)), probing=probing))
         self._widen_usual(runs, usual.shape[1])
         if recorded is None and (later := calibration.dynamics.later):
-            inputs = sampling.hovering(box, later.inputs, len(later.inputs), min(steps, 50), rng)
-            self.add(Script([("step", rows) for rows in inputs], later.state))
+            inputs = sampling.later_runs(box, later.inputs)[:steps]
+            self.add(Script([("step", rows) for rows in inputs], later.state, probing=slice(None)))
         if self.horizon > steps:
-            slow = sampling.slow_runs(self.boxes["step"], self.horizon, calibration.dynamics.periods, rng)
-            self._long = self._answered(Script([("step", rows) for rows in slow]))
+            slow = sampling.slow_runs(self.boxes["step"], self.horizon, calibration.dynamics.periods)
+            self._long = self._answered(Script([("step", rows) for rows in slow], probing=slice(None)))
             if self.program.tolerance is None:  # a model's own tolerance is a fraction of the span of short runs
                 self._widen_usual(self._long)
+
+    def relax(self) -> bool:
+        """Stops asking for what no arithmetic may give, and says whether that changed anything.
+
+        Values far outside the span get more allowance, and a probing run ends where the model turns chaotic.
+        """
+        changed, self._far = self._far > FAR_OUTSIDE_RUNS, FAR_OUTSIDE_RUNS
+        changed = changed and any(self._is_far(name, self.samples(name)[1]) for name in self.columns)
+        for script in (*self.scripts, *([self._long] if self._long else [])):
+            chaotic = np.zeros(len(script.calls[0][1]), bool)
+            if not len(chaotic[script.probing]):
+                continue
+            nudged = [(name, rows + self._nudge(name, rows.shape)) for name, rows in script.calls]
+            for (name, _), answer, moved in zip(
+                script.calls, script.answers, self.answers(Script(nudged, script.start)), strict=True
+            ):
+                chaotic[script.probing] |= (np.abs(self.used(name, moved, answer))[script.probing] > 1).any(axis=1)
+                answer[chaotic] = np.nan
+            changed, script.probing = changed or bool(chaotic.any()), slice(0)
+        return changed
+
+    def _is_far(self, name: str, values: Array) -> bool:
+        columns = self.columns[name]
+        return bool(np.any(np.abs(values - np.clip(values, *self._usual.at(columns))) > self._far * self.span[columns]))
+
+    def _nudge(self, name: str, shape: tuple[int, ...]) -> Array:
+        return np.asarray(2 * PROBE * self.program.entries[name].box.radius * self._rng.choice([-1, 1], shape))
 
     def add(self, script: Script, first: bool = False) -> Script:
         """Those that come first are in a brief measure."""

@@ -109,7 +109,7 @@ class PrecisionSearch:
                 return wider
         if not last and self._searched_before and not plain.within(SEARCHED_FRACTION):
             return plain
-        choice = self._searched(plain, 10 if last else SEARCHED_FRACTION)
+        choice = self._searched(plain, SEARCHED_FRACTION)
         # Inputs that saturate show an extreme that calibration missed, so it is repeated from them.
         if choice.saturates and (analysis := self._recalibrated()):
             self.analysis = analysis
@@ -165,7 +165,9 @@ class PrecisionSearch:
         return self._refined(self._try(fixed[precision]) if precision in fixed else self._automatic())
 
     def _refined(self, choice: Choice) -> Choice:
-        """With no 16-bit layer, a miss may come from the room that was left for one."""
+        """A miss may come from asking too much; or with no 16-bit layer, from the room that was left for one."""
+        if not choice.passes and self.trial.relax():
+            choice = self._try(choice.wide)
         if choice.passes or choice.wide not in (None, self.everything):
             return choice
         self.analysis = self.analysis.fine

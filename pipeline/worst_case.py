@@ -17,7 +17,7 @@ from ..codegen.entries import Entry, Signal, variable
 from ..codegen.graph import Array, Interval, Node
 from ..codegen.lowered.statements import Lowered
 from ..runtime.runners import HostRunner
-from .accuracy import CHUNK, AccuracyTest, Script, saturations
+from .accuracy import CHUNK, PROBE, AccuracyTest, Script, saturations
 
 EFFORT = 4e7  # multiply-adds in a generation of single calls
 RUN_EFFORT = 3e9  # and in all the generations of runs
@@ -27,7 +27,6 @@ SURVIVORS, FRESH_STARTS = 8, 32
 DEVIATIONS = 7.0  # of the roundings together: about the worst that evolution finds
 CELL_SIZES = np.array([0, 1, 1, 1, 2, 4, 8, 16, 32])  # in input codes: a first layer may drop low bits
 NEAR_TIE = 2.0**-17  # wider than for samples, since a search tries so many more
-PROBE = 2.0**-20  # of the ranges
 
 
 def search_worst_case(trial: AccuracyTest, host: HostRunner, enough: float = np.inf, attempt: int = 0) -> int:
@@ -173,7 +172,7 @@ class _CallSearch(_Search):
     def __init__(self, trial: AccuracyTest, name: str, host: HostRunner, rng: np.random.Generator) -> None:
         super().__init__(trial, name, host, rng)
         self.box, self.saturating = trial.boxes[name], np.zeros((0, len(self.entry.box.low)))
-        self.children = int(np.clip(EFFORT / work(self.entry), 256, 768))
+        self.children = _children(work(self.entry))
         self.generations = GENERATIONS
         self.state = {state: state.data.initial[None] for state in trial.program.states}
         self.outputs = op.concat(list(self.entry.outputs.values()))
@@ -233,6 +232,11 @@ class _CallSearch(_Search):
         within = np.where(np.repeat(upper, len(children) // len(parents), axis=0), sizes - 0.52, -0.48)
         corners = (codes + 0.5) // np.maximum(sizes, 1) * sizes + within
         return np.where(sizes > 0, port.offset + port.scale * corners, children)
+
+
+def _children(cost: int) -> int:
+    """A large network still needs many, up to the size at which they would take minutes."""
+    return int(np.clip(EFFORT / cost, np.clip(2 * EFFORT / cost, 32, 256), 768))
 
 
 def _leading(scores: Array, count: int) -> tuple[Array, Array]:

@@ -93,12 +93,21 @@ def test_sound_bounds_hold_every_sample_and_beat_intervals(activation):
 
 def test_an_extreme_that_only_the_search_finds_widens_the_ranges(monkeypatch):
     """Without its ascent, calibration misses a narrow peak."""
-    monkeypatch.setattr("trimtab.codegen.calibrate._Search._ascend", lambda self, pools: pools[0][:0])
+    monkeypatch.setattr("trimtab.codegen.calibrate._Search._ascend", lambda self, nodes, pools, strides: pools[0][:0])
     x = tt.input("x", 4, low=-1, high=1)
     peak = 1 / (0.002 + tt.sum((x - 0.37) * (x - 0.37)))
     build = compile_model(tt.program([x], {"y": peak}))
     outputs, status = build.host().call("step", np.full(4, 0.37))
     assert not status and outputs[0] == pytest.approx(500, rel=1e-3)
+
+
+def test_a_softmax_that_uniform_samples_leave_saturated_still_compiles():
+    x = tt.input("x", 200, low=-1, high=1)
+    y = tt.softmax(tt.stack([tt.sum(x * x) - 5, 0 * x[0]]))
+    outputs, status = (
+        compile_model(tt.program([x], {"y": y}), target="cortex-m0plus").host().call("step", np.zeros(200))
+    )
+    assert not status and outputs[1] == pytest.approx(1 / (1 + np.exp(-5)), abs=1e-4)
 
 
 def direction():
