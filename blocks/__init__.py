@@ -7,7 +7,7 @@ from .envelope import envelope_protection
 from .estimator import Unknown, estimate_covariance, with_estimator
 from .fast_model import FastModel
 from .gradient import Momentum, Window
-from .learner import Learner, with_learner
+from .learner import Learner, learning_entry, with_learner
 from .lqi import Lqi, ScheduledLqi
 from .methods import learner_from
 from .mismatch import Adaptation
@@ -46,6 +46,7 @@ __all__ = [
     "envelope_protection",
     "estimate_covariance",
     "learner_from",
+    "learning_entry",
     "linear_model",
     "neural_model",
     "pid_controller",

@@ -8,20 +8,18 @@ from typing import Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..codegen import InputError, Value
-from ..codegen import operations as op
-from ..codegen.graph import Array, Interval
+from ..codegen import Array, InputError, Interval, Value
 
 Found = TypeVar("Found")
 
 
-def range_of(signal: Value, what: str) -> Interval:
-    if not isinstance(signal, Value) or signal.node.operation is not op.VARIABLE or signal.ndim != 1:
-        raise InputError(f"the {what} must be a vector made by input(), such as input('x', 3, low=0, high=1).")
-    limits: Interval | None = signal.node.data.range
-    if limits is None or not np.all(limits.radius > 0):
-        raise InputError(f"the range of '{signal.node.data.name}' has no width. Widen it.")
-    return limits
+def range_of(value: Value, what: str, *, vector: bool = True) -> Interval:
+    if not (isinstance(value, Value) and value.is_input) or (vector and value.ndim != 1):
+        kind = "a vector made" if vector else "made"
+        raise InputError(f"the {what} must be {kind} by input(), such as input('x', 3, low=0, high=1).")
+    if not np.all(value.range.radius > 0):
+        raise InputError(f"the range of '{value.signal.name}' has no width. Widen it.")
+    return value.range
 
 
 def looked_up(name: str, offered: Mapping[str, Found], kind: str) -> Found:

@@ -11,9 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..codegen import Value, clip, concatenate, loop, max, maximum, minimum, named, sum
-from ..codegen import operations as op
-from ..codegen.graph import Array
+from ..codegen import Array, Value, clip, concatenate, loop, max, maximum, minimum, named, sum
 
 RELAXATION = 1.6
 STIFFNESS = 0.25  # ADMM's penalty, as a share of the geometric mean of the stiffest and the softest curvature
@@ -94,6 +92,6 @@ def _inverse(triangle: Value, count: int, largest: float) -> Value:
 
 def repeated(count: int, change: Callable[[Value], Value], start: Value) -> Value:
     """change(change(...(start))), as a loop unless it happens once or can be worked out now."""
-    while count and (count == 1 or op.is_constant(start.node)):
+    while count and (count == 1 or start.is_constant):
         count, start = count - 1, change(start)
     return loop(count, lambda _, carried: ([change(*carried)], []), [start])[0][0] if count else start

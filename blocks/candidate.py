@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..codegen import Value, clip, maximum, where
-from ..codegen import operations as op
-from ..codegen.calibrate import LEARNED_SHARE
-from ..codegen.entries import variable
-from ..codegen.graph import Interval, Node
+from ..codegen import Value, clip, declare, maximum, substitute, where
 from .evidence import Evidence
 from .learnable import Learnable
 from .lesson import Steps
@@ -24,17 +20,16 @@ class Candidate:
     def __init__(self, in_use: Learnable, evidence: Evidence) -> None:
         self._evidence = evidence
         self._differences: list[Value] = []
-        self.weights: dict[Node, Node] = {}
-        stand_ins = {state: variable(state.data) for state in in_use.weights}
-        for k, state in enumerate(in_use.weights):
-            farthest = LEARNED_SHARE * state.data.range.radius
-            difference = learner_state(f"(candidate {k})", Interval(-farthest, farthest), 0.0)
+        self.weights: dict[Value, Value] = {}
+        for k, layer in enumerate(in_use.layers):
+            difference = learner_state(f"(candidate {k})", layer.weights.size, -layer.scaled_for, layer.scaled_for)
             self._differences.append(difference)
-            self.weights[stand_ins[state]] = op.add(state, where(evidence.excited, difference, 0.0).node)
-        step = in_use.step.rewritten(lambda old, new: stand_ins.get(old, new))
-        self.network = replace(in_use, step=step, weights=list(self.weights))
+            stand_in = declare(layer.weights.signal)
+            self.weights[stand_in] = layer.weights.reshape(-1) + where(evidence.excited, difference, 0.0)
+        (predicted,) = substitute([in_use.predicted], dict(zip(in_use.weights, self.weights, strict=True)))
+        self.network = replace(in_use, predicted=predicted, weights=list(self.weights))
 
-    def vetted(self, steps: Steps, residual: Value) -> tuple[list[Value], dict[Node, Node]]:
+    def vetted(self, steps: Steps, residual: Value) -> tuple[list[Value], dict[Value, Value]]:
         """From the candidate's steps and its residual: how the weights in use change, and the next memory."""
         evidence = self._evidence
         wins = evidence.rival_wins(residual)
@@ -43,8 +38,7 @@ class Candidate:
         descents = self.network.changes(steps.against_offset) if steps.against_offset else None
         for k, change in enumerate(self.network.changes(steps.layers)):
             difference = self._differences[k]
-            farthest = difference.node.data.range
             ahead = difference + where(evidence.excited, change, 0.0)
-            memory[difference.node] = where(dropped, 0.0, clip(ahead, *farthest)).node
+            memory[difference] = where(dropped, 0.0, clip(ahead, *difference.range))
             changes.append(where(wins, ahead, descents[k] if descents else evidence.offset_share * change))
         return changes, memory

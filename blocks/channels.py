@@ -11,7 +11,7 @@ from .arguments import range_of
 def set_point_for(outputs: Value) -> Value:
     """An input that gives one aim for all the outputs."""
     low, high = range_of(outputs, "outputs")
-    return input("set point", low=low.min(), high=high.max(), units=outputs.node.data.units[:1])
+    return input("set point", low=low.min(), high=high.max(), units=outputs.signal.units[:1])
 
 
 def commanding(
@@ -19,5 +19,5 @@ def commanding(
 ) -> Program:
     """A Program that gives the commands, from their shares of their range."""
     low, high = range_of(commands, "commands")
-    step = entry(inputs, {commands.node.data.name: low + shares * (high - low)}, updates)
+    step = entry(inputs, {commands.signal.name: low + shares * (high - low)}, updates)
     return Program({"step": step}, sample_time)

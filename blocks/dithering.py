@@ -36,4 +36,4 @@ def dither(
             left = tt.state("samples left", initial=fade, low=0, high=fade)
             steps, updates[left] = steps * (left / fade), tt.maximum(left - 1, 0)
         dithered = tt.clip(commands + steps, *limits)
-    return tt.program([commands], {f"dithered {commands.node.data.name}": dithered}, updates)
+    return tt.program([commands], {f"dithered {commands.signal.name}": dithered}, updates)

@@ -9,10 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import Value
-from ..codegen.builder import map_rows
-from ..codegen.graph import Array, Interval
-from .fast_model import Layer, ModelNetwork, bumps, normalised, nudge, scheduled
+from ..codegen import AdaptiveLayer, Array, Interval, Value, map_rows
+from .fast_model import ModelNetwork, bumps, leaky_update, normalised, nudge, scheduled
 
 DAMPING = 0.25  # converges while the plant is up to 2 / DAMPING times as stiff as its linear model
 ITERATIONS = 2  # in each step, from the last step's solutions
@@ -58,7 +56,10 @@ class NetworkTrim:
         at_command = np.pad(model.gain[:-1, None], [(0, 0), (0, self._features[0].size)])
         at_limits = np.pad(problems.linear[1:].reshape(-1, 1), [(0, 0), (self._features[1].size, 0)])
         bound = 2 * model.box.magnitude.max()
-        self._layers = [Layer("trim weights", at_command, bound), Layer("limit weights", at_limits, bound)]
+        self._layers = [
+            AdaptiveLayer("trim weights", at_command, bound=bound),
+            AdaptiveLayer("limit weights", at_limits, bound=bound),
+        ]
         given = [layer(features) for layer, features in zip(self._layers, self._features, strict=True)]
         self._problems, self._given = problems, tt.concatenate(given).reshape(-1, model.rows)
         self.solutions = tt.clip(self._given, *problems.box)
@@ -67,7 +68,7 @@ class NetworkTrim:
     def lesson(self, miss: Value) -> dict[Value, Value]:
         errors = self._problems.improved(self.solutions, miss) - self._given
         return {
-            layer.weights: layer.moved(nudge(error * normalised(features), features[None]))
+            layer.weights: leaky_update(layer, nudge(error * normalised(features), features[None]))
             for layer, features, error in zip(self._layers, self._features, (errors[0], errors[1:]), strict=True)
         }
 

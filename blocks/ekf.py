@@ -7,12 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..codegen import InputError, Value, concatenate, switch, where
-from ..codegen import operations as op
-from ..codegen.builder import lift
-from ..codegen.entries import Signal, variable
-from ..codegen.graph import Array, Node
-from ..codegen.kalman import Measurement, kalman_update
+from ..codegen import Array, Covariance, InputError, Measurement, Value, concatenate, lift, split, switch, where
 from .learnable import Learnable
 from .learner import Learner
 from .lesson import Lesson, Steps
@@ -45,13 +40,10 @@ class Ekf(Learner):
     def description(self) -> str:
         return "EKF"
 
-    def choose_layers(self, layers: list[Node], outputs: int) -> list[Node]:
-        """As many as fit the RAM, from the last one back."""
-        shapes = [(layer.size, layer.operands[0].size + 1) for layer in layers]
-        for first in range(0 if self.layers else len(layers) - 1):
-            if self._fitting(shapes[first:], outputs, SMALLEST_USEFUL_BLOCK):
-                return layers[first:]
-        return layers if self.layers else layers[-1:]
+    def frozen_layers(self, shapes: Sequence[Shape], outputs: int) -> int:
+        """As many learn as fit the RAM, from the last one back."""
+        fitting = (k for k in range(len(shapes) - 1) if self._fitting(shapes[k:], outputs, SMALLEST_USEFUL_BLOCK))
+        return 0 if self.layers else next(fitting, len(shapes) - 1)
 
     def needs_evidence(self, network: Learnable) -> bool:
         """Recursive least squares averages its noise away."""
@@ -64,7 +56,7 @@ class Ekf(Learner):
 
     def steps(self, lesson: Lesson) -> Steps:
         weights, outputs = lesson.network.weights, lesson.target.size
-        settings = self._fitting([state.data.shape for state in weights], outputs, 1)
+        settings = self._fitting([(len(state), state.shape[1]) for state in weights], outputs, 1)
         if settings is None:
             least = Measurement((1,) * sum(state.size for state in weights), (0,) * outputs, self.drift**2)
             raise InputError(
@@ -73,8 +65,7 @@ class Ekf(Learner):
             )
         if not lesson.network.is_linear:
             settings = replace(settings, longest_step=LONGEST_STEP)
-        initial = settings.initial_factors()
-        factors = variable(Signal("(covariance)", initial.shape, "covariance", initial=initial))
+        covariance = Covariance(settings)
         # Scaling both a row and its innovation by the trust is the same as raising that sample's noise.
         trust, error = lesson.trust, lesson.trusted_error
         if lesson.evidence:
@@ -82,10 +73,12 @@ class Ekf(Learner):
         jacobian = concatenate(
             [piece for unit in np.diag(1 / lesson.noise) for piece in lesson.gradients(trust * unit)]
         )
-        correction, following = kalman_update(settings, factors, jacobian.node, (error / lesson.noise).node)
-        steps = [Value(correction, (settings.size,))[span] for span in op.spans(weights)]
+        correction, factors = covariance.updated(jacobian, error / lesson.noise)
+        steps = split(correction, weights)
         return Steps(
-            steps, {factors: following}, _descent(lesson, lesson.evidence.offset_share) if lesson.evidence else ()
+            steps,
+            {covariance.factors: factors},
+            _descent(lesson, lesson.evidence.offset_share) if lesson.evidence else (),
         )
 
 
@@ -94,8 +87,8 @@ def _descent(lesson: Lesson, share: Value) -> list[Value]:
 
     It moves the last layers, as few as reach every output at the highest stable rate.
     """
-    spans = op.spans(lesson.network.weights)
-    options = {first: _descent_gains(lesson, span.start) for first, span in enumerate(spans)}
+    starts = np.cumsum([0, *(state.size for state in lesson.network.weights[:-1])]).tolist()
+    options = {first: _descent_gains(lesson, start) for first, start in enumerate(starts)}
     first = max(reversed(options), key=lambda first: options[first][0])
     steps = lesson.gradients(lesson.trusted_error * share * options[first][1])
     still = [lift(np.zeros(step.size)) for step in steps]

@@ -10,8 +10,7 @@ from functools import partial
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value
-from ..codegen.entries import Signal, variable
+from ..codegen import InputError, Program, Signal, Value, declare
 
 CHOICE = "expert"
 
@@ -31,7 +30,7 @@ def ensemble(experts: Sequence[Program], conductor: Program, *, hysteresis: floa
     inputs = _shared_inputs([*experts, conductor])
 
     def run(member: Program) -> tuple[dict[str, Value], dict[Value, Value]]:
-        return tt.call(member, [inputs[node.data.name] for node in member.step.inputs])
+        return tt.call(member, [inputs[value.signal.name] for value in tt.inputs_of(member.step)])
 
     def advice(number: int) -> list[Value]:
         with tt.named(f"expert {number}"):
@@ -62,13 +61,13 @@ def _check(experts: Sequence[Program], conductor: Program) -> None:
         raise InputError("an ensemble needs at least one expert.")
 
     def interface(expert: Program) -> list[list[tuple[str, tuple[int, ...]]]]:
-        sides = [node.data for node in expert.step.inputs], expert.step.outputs
+        sides = [value.signal for value in tt.inputs_of(expert.step)], expert.step.outputs
         return [[(signal.name, signal.shape) for signal in side] for side in sides]
 
     for number, expert in enumerate(experts):
-        if expert.states:
+        if states := tt.states_of(expert):
             raise InputError(
-                f"expert {number} has the state '{expert.states[0].data.name}', which would go stale while others run. "
+                f"expert {number} has the state '{states[0].signal.name}', which would go stale while others run. "
                 "Keep it outside the ensemble, and make it an input."
             )
         if interface(expert) != interface(experts[0]):
@@ -85,9 +84,10 @@ def _check(experts: Sequence[Program], conductor: Program) -> None:
 def _shared_inputs(members: Sequence[Program]) -> dict[str, Value]:
     """One input for each name, wide enough for every member. Each member still saturates it to its own range."""
     signals: dict[str, Signal] = {}
-    for signal in (node.data for member in members for node in member.step.inputs):
+    for value in (value for member in members for value in tt.inputs_of(member.step)):
+        signal = value.signal
         first = signals.setdefault(signal.name, signal)
         if first.shape != signal.shape:
             raise InputError(f"the input '{signal.name}' is shaped both {first.shape} and {signal.shape}. Rename one.")
-        signals[signal.name] = replace(first, range=signal.range.hull(first.range))
-    return {name: Value(variable(signal), signal.shape) for name, signal in signals.items()}
+        signals[signal.name] = replace(first, range=value.range.hull(first.range or value.range))
+    return {name: declare(signal) for name, signal in signals.items()}

@@ -10,11 +10,9 @@ import numpy as np
 from scipy.linalg import expm
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value
-from ..codegen.graph import Array
+from ..codegen import Array, InputError, Program, Value
 from .dynamic_trim import IteratedTrim, NetworkTrim, TrimProblems
 from .fast_model import FastModel, FilteredStates, ModelNetwork, ScaledModel
-from .learner import on_master_weights
 from .observer import REPLAYED, Observer
 from .plant_model import OperatingPoint, PlantModel
 
@@ -75,8 +73,8 @@ def envelope_protection(
     horizon = HORIZON / scaled.pace if horizon is None else horizon
     bandwidth = BANDWIDTH * scaled.pace if bandwidth is None else bandwidth
     _check_settings(sample_time, trim, history, horizon, bandwidth, rate)
-    control, rest, unit = model.control.node.data, scaled.rest[-1], scaled.unit[-1]
-    asked = tt.input("command", low=control.range.low, high=control.range.high, units=control.units)
+    control, rest, unit = model.control, scaled.rest[-1], scaled.unit[-1]
+    asked = tt.input("command", low=control.range.low, high=control.range.high, units=control.signal.units)
     command = (asked - rest) / unit
 
     with tt.named("observer"):
@@ -99,17 +97,18 @@ def envelope_protection(
         lowest, highest = tt.minimum(lowest, between), tt.maximum(highest, between)
 
     outputs = {"protected": tt.clip(asked, lowest, highest), "lowest": lowest, "highest": highest}
-    physical = dict.fromkeys(outputs, control.units)
+    physical = dict.fromkeys(outputs, control.signal.units)
     for place in dict.fromkeys(edges.places.tolist()):
-        signal = scaled.signals[place].node.data
-        for kind, margins, measure in ("limit", limit_margins, signal), ("control", control_margins, control):
+        signal = scaled.signals[place].signal
+        for kind, margins, measure in ("limit", limit_margins, signal), ("control", control_margins, control.signal):
             name = f"{signal.name} {kind} margin"
             outputs[name], physical[name] = tt.min(margins[edges.places == place]), measure.units
 
     inputs = [*scaled.signals, asked]
     with tt.named("update"):
-        adapt = tt.entry(inputs, updates=observer.lesson(rate) | solver.lesson(observer.last_miss))
-    program = tt.program(inputs, outputs, observer.updates | solver.updates, physical, adapt=on_master_weights(adapt))
+        learned = observer.lesson(rate) | solver.lesson(observer.last_miss)
+    adapt = tt.entry(inputs, updates=dict(zip(learned, tt.on_master_weights([*learned.values()]), strict=True)))
+    program = tt.program(inputs, outputs, observer.updates | solver.updates, physical, adapt=adapt)
     return replace(filtered.attached(program) if filtered else program, sample_time=sample_time, tolerance=TOLERANCE)
 
 

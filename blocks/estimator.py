@@ -8,12 +8,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..codegen import InputError, Program, named
-from ..codegen import operations as op
-from ..codegen.calling import substituted
-from ..codegen.entries import Entry, Signal, variable
-from ..codegen.graph import Array, Interval, Node, schedule
-from ..codegen.kalman import Measurement, Transition, fixed, floating, kalman_predict, kalman_update
+from .. import codegen as tt
+from ..codegen import (
+    Array,
+    Covariance,
+    InputError,
+    Interval,
+    Measurement,
+    Program,
+    Signal,
+    Value,
+    declare,
+    join,
+    lift,
+    named,
+    split,
+    substitute,
+)
 from .arguments import figures, looked_up
 from .jacobian_bounds import bounded_rows
 from .plant_model import PlantModel
@@ -59,8 +70,8 @@ def with_estimator(
     plant = PlantModel(model)
     if unknowns is None:
         plant = plant.with_loads()
-        loads = [node.data for node in plant.disturbance_inputs[-len(plant.command_inputs) :]]
-        unknowns = {load.name: Unknown(drift=LOAD_DRIFT * load.range.radius) for load in loads}
+        loads = plant.disturbance_inputs[-len(plant.command_inputs) :]
+        unknowns = {load.signal.name: Unknown(drift=LOAD_DRIFT * load.range.radius) for load in loads}
     if sensors is None:
         noises = np.split(plant.noise, np.cumsum([signal.size for signal in plant.observed])[:-1])
         sensors = {signal.name: noise for signal, noise in zip(plant.observed, noises, strict=True)}
@@ -70,76 +81,74 @@ def with_estimator(
         raise InputError("the gate must be from 0 to 100 deviations, and the patience from 1 to 10,000 samples.")
     plant = plant.addressing([*unknowns, *sensors, *(unknown.next for unknown in unknowns.values() if unknown.next)])
     model, calibration = plant.program, plant.calibration
-    variables = {node.data.name: node for node in (*model.step.inputs, *model.states)}
-    outputs = {signal.name: node for signal, node in model.step.outputs.items()}
-    if learned := [s.data.name for s in model.states if s.data.role != "state" and s.data.name not in unknowns]:
+    variables = {value.signal.name: value for value in (*tt.inputs_of(model.step), *tt.states_of(model))}
+    outputs = {signal.name: value for signal, value in tt.outputs_of(model.step).items()}
+    if learned := [
+        s.signal.name for s in tt.states_of(model) if s.signal.role != "state" and s.signal.name not in unknowns
+    ]:
         raise InputError(f"the model learns '{learned[0]}', which a filter cannot follow. Give it the plain model.")
-    named_nodes = [node for name, node in (variables | outputs).items() if name in unknowns or name in sensors]
+    mentioned = [value for name, value in (variables | outputs).items() if name in unknowns or name in sensors]
     unlisted = {
-        node.data.name: Unknown(drift=STATE_DRIFT * calibration.range_of(node).radius)
-        for node in plant.memory_behind([*named_nodes, *outputs.values()])
-        if node.data.name not in unknowns
+        value.signal.name: Unknown(drift=STATE_DRIFT * calibration.limits_of(value).radius)
+        for value in plant.memory_behind([*mentioned, *outputs.values()])
+        if value.signal.name not in unknowns
     }
     unknowns = {**unknowns, **unlisted}
     if not unknowns:
         raise InputError("an estimator needs at least one unknown, and the model has no state. Name an input.")
     originals = [looked_up(name, variables, "input or state") for name in unknowns]
     estimates = [
-        _estimate(node.data, calibration.range_of(node), unknown)
-        for node, unknown in zip(originals, unknowns.values(), strict=True)
+        _estimate(value.signal, calibration.limits_of(value), unknown)
+        for value, unknown in zip(originals, unknowns.values(), strict=True)
     ]
-    radius = np.concatenate([estimate.data.range.radius for estimate in estimates])
+    radius = np.concatenate([estimate.range.radius for estimate in estimates])
     if len(radius) > MOST_UNKNOWNS:
         raise InputError(f"{len(radius)} unknowns are past the limit of {MOST_UNKNOWNS}. Use --learn for weights.")
     estimated = dict(zip(originals, estimates, strict=True))
-    updates = {**model.step.updates, **plant.next_state}
-    drifts, deviations, following = [], [], []
-    for (name, unknown), (node, estimate) in zip(unknowns.items(), estimated.items(), strict=True):
+    updates = {**tt.updates_of(model.step), **plant.next_state}
+    drifts, deviations, moved = [], [], {}
+    for (name, unknown), (value, estimate) in zip(unknowns.items(), estimated.items(), strict=True):
         drifts.append(figures(unknown.drift, estimate.size, f"the drift of '{name}'", "zero or positive"))
-        deviation = estimate.data.range.radius / 2 if unknown.deviation is None else unknown.deviation
+        deviation = estimate.range.radius / 2 if unknown.deviation is None else unknown.deviation
         deviations.append(figures(deviation, estimate.size, f"the deviation of '{name}'", "positive"))
-        later = looked_up(unknown.next, outputs, "output") if unknown.next else updates.get(node, node)
-        if later.size != node.size:
-            raise InputError(f"'{name}' has {node.size} elements, but '{unknown.next}' has {later.size}.")
-        following += substituted([later], estimated)
+        later = looked_up(unknown.next, outputs, "output") if unknown.next else updates.get(value, value)
+        if later.size != value.size:
+            raise InputError(f"'{name}' has {value.size} elements, but '{unknown.next}' has {later.size}.")
+        if later is not value:
+            (moved[estimate],) = substitute([later], estimated)
+    following = [moved.get(estimate, estimate) for estimate in estimates]
     drift, deviation = (np.minimum(np.concatenate(given) / radius, 1) for given in (drifts, deviations))
 
-    labelled = {name: node.data for name, node in variables.items()} | {s.name: s for s in model.step.outputs}
+    labelled = {name: value.signal for name, value in variables.items()} | {s.name: s for s in model.step.outputs}
     sensed = [looked_up(name, {**variables, **outputs}, "output or unknown") for name in sensors]
-    samples = [_sample(labelled[name], calibration.range_of(n)) for name, n in zip(sensors, sensed, strict=True)]
+    samples = [_sample(labelled[name], calibration.limits_of(n)) for name, n in zip(sensors, sensed, strict=True)]
     noises = [
         figures(sensors[name], n.size, f"the noise of '{name}'", "positive")
         for name, n in zip(sensors, sensed, strict=True)
     ]
-    noise = np.maximum(np.concatenate(noises), FINEST_NOISE * np.hstack([s.data.range.radius for s in samples]))
-    (expected,) = substituted([op.concat(sensed)], estimated)
+    noise = np.maximum(np.concatenate(noises), FINEST_NOISE * np.hstack([s.range.radius for s in samples]))
+    (expected,) = substitute([join(sensed)], estimated)
 
     with named("update"):
         rows, nonzero = _jacobian(expected, noise, estimates, radius)
         settings = Measurement((len(radius),), tuple(nonzero.argmax(axis=1).tolist()), gate=gate, patience=patience)
-        initial = settings.initial_factors(deviation**2)
-        factors = variable(Signal("(covariance)", initial.shape, "covariance", initial=initial))
-        innovations = op.affine(op.add(op.concat(samples), op.affine(expected, -1)), 1 / noise)
-        correction, measured = kalman_update(settings, factors, op.concat(rows), innovations)
+        covariance = Covariance(settings, deviation**2)
+        correction, factors = covariance.updated(join(rows), (join(samples) - expected) / noise)
         corrected = {
-            estimate: op.add(estimate, op.affine(op.take(correction, np.arange(len(radius))[span]), radius[span]))
-            for estimate, span in zip(estimates, op.spans(estimates), strict=True)
+            estimate: estimate + step * estimate.range.radius.reshape(estimate.shape)
+            for estimate, step in zip(estimates, split(correction, estimates), strict=True)
         }
-        results = {replace(e.data, role="output", initial=None): node for e, node in corrected.items()}
-        update = Entry((*_used(model, [expected]), *samples), results, {factors: measured} | corrected)
+        results = {replace(e.signal, role="output", initial=None): value for e, value in corrected.items()}
+        update = tt.entry([*_used(model, [expected]), *samples], results, {covariance.factors: factors} | corrected)
     with named("predict"):
-        rows, nonzero = _jacobian(op.concat(following), radius, estimates, radius)
-        nonzero[0, 0] = True  # C has no empty arrays
-        entries = op.concat([op.take(row, np.flatnonzero(kept)) for row, kept in zip(rows, nonzero, strict=True)])
-        transition = Transition(tuple(drift.tolist()), tuple(nonzero.ravel().astype(int).tolist()))
-        moved = {estimate: later for estimate, later in zip(estimates, following, strict=True) if later is not estimate}
-        unused = (variable(Signal.checked("(unused)", 1, "input", -1, 1)),)  # an entry needs an input
-        predicted = {factors: kalman_predict(transition, factors, entries)} | moved
-        added = {"predict": Entry(_used(model, following) or unused, {}, predicted), "update": update}
+        rows, nonzero = _jacobian(join(following), radius, estimates, radius)
+        unused = [tt.input("(unused)", 1, low=-1, high=1)]  # an entry needs an input
+        predicted = {covariance.factors: covariance.predicted(rows, nonzero, drift)} | moved
+        added = {"predict": tt.entry(_used(model, following) or unused, updates=predicted), "update": update}
     if unlisted:
-        filtered = substituted(list(plant.observed.values()), estimated)
+        filtered = substitute(plant.observed.values(), estimated)
         signals = (replace(s, name=f"filtered {s.name}", role="output", trained=None) for s in plant.observed)
-        added["observe"] = Entry(_used(model, filtered) or unused, dict(zip(signals, filtered, strict=True)))
+        added["observe"] = tt.entry(_used(model, filtered) or unused, dict(zip(signals, filtered, strict=True)))
     return replace(model, entries={**model.entries, **added})
 
 
@@ -147,36 +156,35 @@ def estimate_covariance(program: Program, state: Mapping[str, Array]) -> Array:
     """The covariance of a filter's unknowns in physical units, from a runner's `state()`."""
     radius = np.concatenate([signal.range.radius for signal in program.entries["update"].outputs if signal.range])
     factors = next(values for name, values in state.items() if name.startswith("covariance"))
-    unpack = floating.covariance if factors.dtype.kind == "f" else fixed.covariance
-    return np.asarray(unpack(factors, len(radius)) * np.outer(radius, radius))
+    return np.asarray(Covariance.matrix(factors, len(radius)) * np.outer(radius, radius))
 
 
-def _estimate(signal: Signal, reach: Interval, unknown: Unknown) -> Node:
+def _estimate(signal: Signal, reach: Interval, unknown: Unknown) -> Value:
     if not np.all(reach.radius > 0):
         raise InputError(f"the range of '{signal.name}' has no width, so there is nothing to estimate. Widen it.")
     start = next(value for value in (unknown.initial, signal.initial, reach.middle) if value is not None)
     name = f"estimated {signal.name}"
-    return variable(Signal.checked(name, signal.shape, "estimate", *reach, signal.units, signal.labels, start))
+    return declare(Signal.checked(name, signal.shape, "estimate", *reach, signal.units, signal.labels, start))
 
 
-def _sample(signal: Signal, reach: Interval) -> Node:
+def _sample(signal: Signal, reach: Interval) -> Value:
     """Its range is wider than what is measured, so that noise at the edge is not cut off."""
     name = f"measured {signal.name}"
-    return variable(replace(signal, name=name, role="input", range=reach.widened(1.25), initial=None, optional=True))
+    return declare(replace(signal, name=name, role="input", range=reach.widened(1.25), initial=None, optional=True))
 
 
-def _used(model: Program, roots: Sequence[Node]) -> tuple[Node, ...]:
-    nodes = set(schedule(roots))
-    return tuple(node for node in model.step.inputs if node in nodes)
+def _used(model: Program, values: Sequence[Value]) -> list[Value]:
+    used = set(tt.variables_of(values))
+    return [value for value in tt.inputs_of(model.step) if value in used]
 
 
-def _jacobian(values: Node, units: Array, unknowns: Sequence[Node], radius: Array) -> tuple[list[Node], Array]:
+def _jacobian(values: Value, units: Array, unknowns: Sequence[Value], radius: Array) -> tuple[list[Value], Array]:
     """The rows in the filter's units, and which entries are not proved to be zero throughout the ranges."""
     rows, nonzero = [], []
     for row, (low, high) in bounded_rows(values, units, unknowns, radius):
         known = low == high
         if known.any():  # taken one by one, so that no work is left that only fed a known entry
-            row = op.concat([op.constant(low[k]) if known[k] else op.take(row, [k]) for k in range(row.size)])
+            row = join(lift(low[k]) if known[k] else row[k] for k in range(row.size))
         rows.append(row)
         nonzero.append(~known | (low != 0))
     return rows, np.array(nonzero)

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import Value
-from ..codegen.graph import Array, Interval, Node
+from ..codegen import Array, Value
 from .memory import learner_state
 
 NOVEL_DISTANCE = 0.16  # 8% of an input's range, which jitter of 1% does not reach
@@ -56,7 +55,7 @@ class Evidence:
 
     def __init__(self, position: Value, residual: Value, noise: Array, guard: Guard) -> None:
         """`residual` is that of the weights in use."""
-        self.updates: dict[Node, Node] = {}
+        self.updates: dict[Value, Value] = {}
         self._guard = guard
         self._least_scatter = LEAST_SCATTER * noise
         self._residual = _within_range(residual)
@@ -67,9 +66,9 @@ class Evidence:
 
         sloped = tt.where(scatter > 2 * self._least_scatter, self._follows_motion(change), 0)
         informative = tt.maximum(self._is_novel(position), tt.max(sloped))
-        counter = self._memory("(idle samples)", 1, 0, guard.patience, guard.patience)
+        counter = learner_state("(idle samples)", 1, 0, guard.patience, guard.patience)
         idle = tt.where(informative, 0, tt.minimum(counter + 1, guard.patience))
-        self.updates[counter.node] = idle.node
+        self.updates[counter] = idle
         self.excited, self.at_rest = idle < guard.burst, idle == guard.patience
         shares = self._offset_shares(long_run_scatter)
         self.offset_share = tt.where(self.excited, tt.max(shares[-1]), tt.max(shares))
@@ -89,14 +88,14 @@ class Evidence:
         ours, theirs = (tt.clip(error * precision, -LARGEST_SCORE, LARGEST_SCORE) for error in (ours, theirs))
         log_ratio = (ours * ours - theirs * theirs) / 2
 
-        lead = self._memory("(lead)", residual.size, 0, WINNING_LEAD)
+        lead = learner_state("(lead)", residual.size, 0, WINNING_LEAD)
         total = tt.maximum(lead + tt.where(self.excited, log_ratio - HANDICAP, 0.0), 0.0)
         won = tt.max(total) > WINNING_LEAD
-        self.updates[lead.node] = tt.where(tt.maximum(won, self.at_rest), 0.0, tt.minimum(total, WINNING_LEAD)).node
+        self.updates[lead] = tt.where(tt.maximum(won, self.at_rest), 0.0, tt.minimum(total, WINNING_LEAD))
 
-        streak = self._memory("(streak)", 1, 0, self._guard.streak)
+        streak = learner_state("(streak)", 1, 0, self._guard.streak)
         remaining = tt.where(won, self._guard.streak, tt.maximum(streak - 1, 0))
-        self.updates[streak.node] = remaining.node
+        self.updates[streak] = remaining
         return tt.minimum(remaining, self.excited)
 
     def _noise(self, change: Value) -> tuple[Value, Value]:
@@ -104,24 +103,24 @@ class Evidence:
 
         An offset enters neither. For first-order noise the second is about its variance over the first.
         """
-        level = self._memory("(mean residual)", change.size, -1, 1)
+        level = learner_state("(mean residual)", change.size, -1, 1)
         least = np.tile(self._least_scatter, 2)
-        memory = self._memory("(scatter)", 2 * change.size, least, 1, np.maximum(FIRST_SCATTER, least))
-        count = self._memory("(scatter's samples)", 1, FIRST_SAMPLES, SCATTER_SAMPLES, FIRST_SAMPLES)
+        memory = learner_state("(scatter)", 2 * change.size, least, 1, np.maximum(FIRST_SCATTER, least))
+        count = learner_state("(scatter's samples)", 1, FIRST_SAMPLES, SCATTER_SAMPLES, FIRST_SAMPLES)
         sizes = np.sqrt(np.pi / 2) * abs(tt.concatenate([change / np.sqrt(2), self._residual - level]))
         latest = tt.minimum(sizes, LARGEST_SCATTER_RISE * memory)
         first = count == FIRST_SAMPLES  # it has no difference, and sets the level
         weight = tt.where(first, 0.0, 1 / count)
-        self.updates[level.node] = tt.where(first, self._residual, level + 2 * weight * (self._residual - level)).node
-        self.updates[memory.node] = tt.clip(memory + weight * (latest - memory), least, 1.0).node
-        self.updates[count.node] = tt.minimum(count + 1, SCATTER_SAMPLES).node
+        self.updates[level] = tt.where(first, self._residual, level + 2 * weight * (self._residual - level))
+        self.updates[memory] = tt.clip(memory + weight * (latest - memory), least, 1.0)
+        self.updates[count] = tt.minimum(count + 1, SCATTER_SAMPLES)
         scatter, spread = memory.reshape(2, -1)[0], memory.reshape(2, -1)[1]
         return scatter, tt.clip(spread * tt.minimum(spread / scatter, MOST_CORRELATION), scatter, 1.0)
 
     def _is_novel(self, position: Value) -> Value:
-        anchor = self._memory("(anchor)", position.size, -1, 1)
+        anchor = learner_state("(anchor)", position.size, -1, 1)
         novel = tt.max(abs(position - anchor)) > NOVEL_DISTANCE
-        self.updates[anchor.node] = tt.where(novel, position, anchor).node
+        self.updates[anchor] = tt.where(novel, position, anchor)
         return novel
 
     def _follows_motion(self, change: Value) -> Value:
@@ -142,23 +141,19 @@ class Evidence:
         return tt.clip((abs(means) / thresholds - 1) / OFFSET_TAPER, 0.0, 1.0) * rates
 
     def _previous(self, name: str, residual: Value) -> Value:
-        previous = self._memory(name, residual.size, -1, 1)
-        self.updates[previous.node] = residual.node
+        previous = learner_state(name, residual.size, -1, 1)
+        self.updates[previous] = residual
         return previous
 
     def _running_mean(
         self, name: str, value: Value, reach: float, samples: Array | int, initial: float = 0.0
     ) -> tuple[Value, Value]:
         """Before this sample, and with it."""
-        memory = self._memory(name, value.size, -reach, reach, initial)
+        memory = learner_state(name, value.size, -reach, reach, initial)
         before = memory.reshape(*value.shape)
         after = before + (value - before) / samples
-        self.updates[memory.node] = after.node
+        self.updates[memory] = after
         return before, after
-
-    @staticmethod
-    def _memory(name: str, size: int, low: Array | float, high: float, initial: Array | float = 0.0) -> Value:
-        return learner_state(name, Interval(np.zeros(size) + low, np.zeros(size) + high), initial)
 
 
 def _within_range(residual: Value) -> Value:

@@ -8,13 +8,23 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..codegen import InputError, Program, Value, clip, concatenate, input, maximum
-from ..codegen import operations as op
-from ..codegen.entries import Entry, Signal, variable
-from ..codegen.graph import Array, Interval
+from .. import codegen as tt
+from ..codegen import (
+    AdaptiveLayer,
+    Array,
+    InputError,
+    Interval,
+    Program,
+    Signal,
+    Value,
+    clip,
+    concatenate,
+    input,
+    maximum,
+)
 from .plant_model import OperatingPoint, PlantModel
 from .realisation import Realisation
-from .signals import as_input, part, trained_range
+from .signals import as_input, part, spread, trained_range
 
 WEIGHT_BOUND = 4.0  # how far a weight may move; a row of the linear model adds up to one in size
 LARGEST_PUSH = 1.0  # it blunts a wild sample, and keeps the updates' rounding fine in integers
@@ -71,16 +81,14 @@ class FilteredStates:
         """`step` moves the filter on, and `adapt`, which follows it, reads what it left."""
         if not self._hidden:
             return program
-        updates = {state.node: value.node for state, value in self._filter.updates.items()}
-        step, adapt = program.step, program.entries["adapt"]
-        inputs = tuple(node for node in step.inputs if node not in [value.node for value in self._hidden])
-
-        def fed(entry: Entry, values: Value) -> Entry:
-            given = {value.node: values[k].node for k, value in enumerate(self._hidden)}
-            return replace(entry, inputs=inputs).rewritten(lambda old, new: given.get(old, new))
-
-        step = fed(replace(step, updates={**step.updates, **updates}), self._filter.hidden)
-        return replace(program, entries={"step": step, "adapt": fed(adapt, self._filter.kept)})
+        step, adapt, hidden = program.step, program.entries["adapt"], set(self._hidden)
+        inputs = [value for value in tt.inputs_of(step) if value not in hidden]
+        step = tt.entry(inputs, tt.outputs_of(step), tt.updates_of(step) | self._filter.updates)
+        entries = {
+            name: tt.rewire(entry, inputs, spread(estimate, self._hidden))
+            for name, entry, estimate in [("step", step, self._filter.hidden), ("adapt", adapt, self._filter.kept)]
+        }
+        return replace(program, entries=entries)
 
 
 class ScaledModel:
@@ -92,14 +100,14 @@ class ScaledModel:
 
     def __init__(self, model: FastModel) -> None:
         self.signals = [*model.states, *model.outputs, model.control, *model.slow]
-        if not (len(model.states) and all(map(_is_scalar_input, self.signals))):
+        if not (len(model.states) and all(isinstance(s, Value) and s.is_input and s.size == 1 for s in self.signals)):
             raise InputError("a fast model needs at least one state, and each signal must be a scalar made by input().")
-        self.names: list[str] = [signal.node.data.name for signal in self.signals]
+        self.names: list[str] = [signal.signal.name for signal in self.signals]
         n, p = len(model.states), len(model.outputs)
         self.states, self.rows, self.causes = n, n + p, [*range(n), n + p]
         places = slice(self.rows + 1)
 
-        reach = Interval(*np.hstack([signal.node.data.range for signal in self.signals]))
+        reach = Interval(*np.hstack([signal.range for signal in self.signals]))
         rest, unit = np.where(np.arange(len(self.names)) > self.rows, reach.middle, 0), reach.radius.copy()
         for name, value in model.rest.items():
             rest[self.place(name, len(self.names), "rest")] = value
@@ -132,23 +140,6 @@ class ScaledModel:
         return self.names.index(name)
 
 
-class Layer:
-    """Weights that learn, within bounds around their factory values. The last column is the bias."""
-
-    def __init__(self, name: str, factory: Array, bound: float) -> None:
-        self.factory, flat = factory, factory.ravel()
-        bounds = Interval(flat - bound, flat + bound)
-        self.weights = Value(variable(Signal(name, factory.shape, "weights", bounds, initial=flat)), factory.shape)
-
-    def __call__(self, features: Value) -> Value:
-        rows = len(self.factory)
-        return Value(op.make(op.LEARNED_DENSE, [features.node, self.weights.node], rows), (rows,))
-
-    def moved(self, change: Value, leak: Value | float = 0.0) -> Value:
-        """The next weights, drawn toward the factory's by the share `leak`."""
-        return self.weights + (change - (leak + LEAST_LEAK) * (self.weights - self.factory))
-
-
 class ModelNetwork:
     """The first network. It starts as the linear model, so its weights' change is the correction, Delta1."""
 
@@ -160,7 +151,7 @@ class ModelNetwork:
         self.present = self._features(model.point[model.causes])
         factory = np.zeros((model.rows, self.present.size + 1))
         factory[:, : len(model.causes)] = model.slopes / self.size[:, None]
-        self.layer = Layer("model weights", factory, WEIGHT_BOUND)
+        self.layer = AdaptiveLayer("model weights", factory, bound=WEIGHT_BOUND)
 
     def _features(self, causes: Value) -> Value:
         local = [bumps(causes[k], self.model.box, k, count) for k, count in self._units.items()]
@@ -189,6 +180,11 @@ def nudge(pushes: Value, features: Value) -> Value:
     return clip(pushes.reshape(len(features), -1), -LARGEST_PUSH, LARGEST_PUSH).transpose() @ directions
 
 
+def leaky_update(layer: AdaptiveLayer, change: Value, leak: Value | float = 0.0) -> Value:
+    """The next weights, drawn toward the factory's by the fraction `leak`."""
+    return layer.weights + (change - (leak + LEAST_LEAK) * (layer.weights - layer.initial))
+
+
 def normalised(features: Value) -> Value:
     """The push that removes a unit of error."""
     return 1 / (HEIGHT**2 + features @ features)
@@ -198,13 +194,8 @@ def _scalar_inputs(signal: Signal) -> list[Value]:
     return [as_input(replace(part(signal, [k]), shape=())) for k in range(signal.size)]
 
 
-def _is_scalar_input(signal: object) -> bool:
-    if not (isinstance(signal, Value) and signal.node.operation is op.VARIABLE):
-        return False
-    return signal.size == 1 and signal.node.data.role == "input"
-
-
 def _matrix(name: str, given: ArrayLike, rows: int, columns: int) -> Array:
+    """Unlike a setting in `figures`, a matrix is never broadcast."""
     values = np.asarray(given, np.float64)
     fits = values.shape == (rows, columns) or (values.size == rows * columns and min(rows, columns) <= 1)
     if not (fits and np.isfinite(values).all()):

@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..codegen import InputError, Turn, Value, concatenate, input, loop
-from ..codegen import operations as op
-from ..codegen.calling import substituted
-from ..codegen.graph import Interval
+from ..codegen import InputError, Interval, Turn, Value, concatenate, input, join, loop, substitute
 from .learner import Learner
 from .lesson import Lesson, Steps
 from .memory import learner_state
+from .signals import spread
 
 LARGEST_STEP = 0.25  # of a weight's prior deviation, in one update
 LONGEST_WINDOW = 256
@@ -41,10 +39,9 @@ class Momentum(Learner):
         push = lesson.trusted_error * (lesson.gains() * self.rate * (1 - self.momentum))
         updates, steps = {}, []
         for k, gradient in enumerate(lesson.gradients(push)):
-            largest = np.full(gradient.size, LARGEST_STEP)
-            velocity = learner_state(f"(velocity {k})", Interval(-largest, largest), 0.0)
+            velocity = learner_state(f"(velocity {k})", gradient.size, -LARGEST_STEP, LARGEST_STEP)
             steps.append(self.momentum * velocity + gradient)
-            updates[velocity.node] = steps[-1].node
+            updates[velocity] = steps[-1]
         return Steps(steps, updates)
 
 
@@ -69,28 +66,28 @@ class Window(Learner):
 
     def steps(self, lesson: Lesson) -> Steps:
         # A row holds what the network was given, then the target, then the trust in it, which starts at zero.
-        given, box = lesson.network.given, lesson.box
+        given, box = lesson.network.given, lesson.network.box
         outputs, gains = lesson.target.size, lesson.gains() * self.rate / self.length
         row = Interval(*np.hstack([box, lesson.network.reach, np.outer([0, 1], np.ones(outputs))]))
         empty = np.concatenate([row.middle[:-outputs], np.zeros(outputs)])
         older = self.length - 1
-        kept = learner_state("(window)", Interval(*np.tile(row, older)), np.tile(empty, older))
-        window = concatenate([Value(op.concat(given), box.low.shape), lesson.target, lesson.trust, kept])
+        low, high = np.tile(row, older)
+        kept = learner_state("(window)", len(low), low, high, np.tile(empty, older))
+        window = concatenate([join(given), lesson.target, lesson.trust, kept])
         # Derived before the window is put in, since the trust stored there depends on the weights too.
         seed = input("(seed)", outputs, low=-1, high=1)
         gradients = lesson.gradients(seed)
 
         def add_gradient(turn: Turn, totals: list[Value]) -> tuple[list[Value], list[Value]]:
             sample = turn.rows(window.reshape(self.length, -1))
-            then = {node: sample[span].node for node, span in zip(given, op.spans(given), strict=True)}
-            predicted = Value(substituted([lesson.network.predicted.node], then)[0], (outputs,))
-            push = (sample[-2 * outputs : -outputs] - predicted) * sample[-outputs:] * gains
-            nodes = substituted([g.node for g in gradients], then | {seed.node: push.node})
-            shares = [Value(node, g.shape) for node, g in zip(nodes, gradients, strict=True)]
-            return [total + share for total, share in zip(totals, shares, strict=True)], []
+            then = spread(sample[: -2 * outputs], given)
+            (predicted,) = substitute([lesson.network.predicted], then)
+            cotangent = (sample[-2 * outputs : -outputs] - predicted) * sample[-outputs:] * gains
+            terms = substitute(gradients, then | {seed: cotangent})
+            return [total + term for total, term in zip(totals, terms, strict=True)], []
 
         totals, _ = loop(self.length, add_gradient, [np.zeros(state.size) for state in lesson.network.weights])
-        return Steps(totals, {kept.node: window[: kept.size].node})
+        return Steps(totals, {kept: window[: kept.size]})
 
 
 def _check_rate(rate: float) -> None:

@@ -5,17 +5,29 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from ..codegen import InputError, Program, Value, clip, maximum, named
-from ..codegen import operations as op
-from ..codegen.calibrate import Calibration, calibrate
-from ..codegen.entries import Entry, Signal, variable
-from ..codegen.graph import Array, Interval, Node
+from .. import codegen as tt
+from ..codegen import (
+    AdaptiveLayer,
+    Array,
+    Calibration,
+    Entry,
+    InputError,
+    Interval,
+    Program,
+    Value,
+    clip,
+    join,
+    maximum,
+    named,
+    substitute,
+)
 from .candidate import Candidate
 from .evidence import Evidence, Guard
-from .learnable import Learnable, learnable_layers, make_learnable
+from .learnable import Learnable
 from .lesson import Lesson, Steps
 from .memory import learner_state
 
@@ -24,6 +36,7 @@ FINEST_NOISE = 1e-6  # likewise; 32 bits resolve little more
 WILD = 6.0  # times the recent mean error, which is 4.8 deviations of Gaussian noise
 RECENT_SAMPLES = 16
 FIRST_MEAN_ERROR = 1 / 32  # of the width
+DEFAULT_GUARD = Guard()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +52,9 @@ class Learner(ABC):
     @abstractmethod
     def description(self) -> str: ...
 
-    def choose_layers(self, layers: list[Node], outputs: int) -> list[Node]:
-        return layers
+    def frozen_layers(self, shapes: Sequence[tuple[int, int]], outputs: int) -> int:
+        """How many of the first layers, whose weights have these shapes, do not learn."""
+        return 0
 
     def needs_evidence(self, network: Learnable) -> bool:
         """Whether noise could lead this learner astray."""
@@ -53,51 +67,70 @@ class Learner(ABC):
 def with_learner(program: Program, learner: Learner, calibration: Calibration | None = None) -> Program:
     """Adds `learn`, which moves the weights that `step` uses toward a target for its outputs."""
     count = sum(signal.size for signal in program.step.outputs)
-    layers = learner.choose_layers(learnable_layers(program, learner.layers), count)
-    calibration = calibration or calibrate(program)
-    network = make_learnable(program, calibration, layers)
-    learn = learning_entry(network, calibration, learner, Guard())
-    return replace(program, entries={**program.entries, "step": network.step, "learn": learn})
+    calibration = calibration or tt.calibrate(program)
+    step, layers = tt.make_adaptive(program, calibration, learner.layers, partial(learner.frozen_layers, outputs=count))
+    learn = learning_entry(step, layers, learner, calibration=calibration)
+    return replace(program, entries={**program.entries, "step": step, "learn": learn})
 
 
-def learning_entry(network: Learnable, calibration: Calibration, learner: Learner, guard: Guard | None) -> Entry:
-    """With a guard, the learner trains a candidate, and the weights in use move only on evidence of a change."""
+def learning_entry(
+    step: Entry,
+    layers: Sequence[AdaptiveLayer],
+    learner: Learner,
+    *,
+    guard: Guard | None = DEFAULT_GUARD,
+    calibration: Calibration | None = None,
+) -> Entry:
+    """An entry that takes the inputs of `step` and a target for its outputs, and trains these layers toward it.
+
+    With a guard, the learner trains a candidate, and the weights in use move only on evidence of a change.
+    The calibration serves for states that declare no range.
+    """
+    inputs, outputs, weights = tt.inputs_of(step), tt.outputs_of(step), [layer.weights for layer in layers]
+    if unbounded := [signal.name for signal in outputs if not signal.range]:
+        raise InputError(f"learning needs to know how far '{unbounded[0]}' may move. Give it a range with output().")
+    if not weights or not set(weights) <= set(tt.variables_of(outputs.values())):
+        raise InputError("learning needs one or more adaptive layers, and the outputs must depend on each of them.")
+    reach = Interval(*np.hstack([signal.range for signal in outputs if signal.range]))
+    target = tt.input("(target)", len(reach.low), low=reach.low, high=reach.high)
+    network = Learnable(inputs, join(outputs.values()), reach, layers, weights, calibration)
+    updates, outlier = learning_updates(network, target, learner, guard)
+    return tt.entry(inputs, updates=updates, target=target, outlier=outlier)
+
+
+def learning_updates(
+    network: Learnable, target: Value, learner: Learner, guard: Guard | None
+) -> tuple[dict[Value, Value], Value]:
+    """The next weights and memory, and for each output whether the sample is an outlier."""
     reach = network.reach
     noise = checked_noise(learner.noise, 2 * reach.radius)
     widths = np.maximum(2 * reach.radius, 2 * noise)
-    target = Value(variable(Signal("(target)", reach.low.shape, "input", reach)), reach.low.shape)
-    box = Interval(*np.hstack([node.data.range or calibration.range_of(node) for node in network.given]))
 
     evidence = candidate = None
     if guard and learner.needs_evidence(network):
         with named("evidence"):
-            given = Value(op.concat(network.given), box.low.shape)
-            position = (given - box.middle) / np.where(box.radius > 0, box.radius, np.inf)
+            box = network.box
+            position = (join(network.given) - box.middle) / np.where(box.radius > 0, box.radius, np.inf)
             evidence = Evidence(position, (target - network.predicted) / widths, noise / widths, guard)
             candidate = Candidate(network, evidence)
     trained = candidate.network if candidate else network
 
     with named("update"):
         # Huber weighting. A lasting change raises the mean by a third with each sample, and so is soon believed.
-        mean = learner_state("(mean error)", Interval(noise, widths), np.maximum(FIRST_MEAN_ERROR * widths, noise))
+        mean = learner_state("(mean error)", len(noise), noise, widths, np.maximum(FIRST_MEAN_ERROR * widths, noise))
         error, limit = target - trained.predicted, WILD * mean
         trusted = clip(error, -limit, limit)
         trust = clip(limit / maximum(abs(error), limit), 0.0, 1.0)
-        steps = learner.steps(Lesson(trained, box, target, noise, trust, trusted, evidence))
+        steps = learner.steps(Lesson(trained, target, noise, trust, trusted, evidence))
         changes, memory = candidate.vetted(steps, error / widths) if candidate else (network.changes(steps.layers), {})
 
         updates = steps.memory | memory
-        updates |= {state: op.add(state, change.node) for state, change in zip(network.weights, changes, strict=True)}
-        updates[mean.node] = maximum(mean + (abs(trusted) - mean) / RECENT_SAMPLES, noise).node
-        learn = Entry(network.step.inputs, {}, updates, target.node, (abs(error) > limit).node)
-    if candidate:
-        learn = learn.rewritten(lambda old, new: candidate.weights.get(old, new))
-    return on_master_weights(learn)
-
-
-def on_master_weights(entry: Entry) -> Entry:
-    """Learning works from the master weights, not from the rounded copy that `step` reads."""
-    return entry.rewritten(lambda _, node: op.spelled_out(node) if node.operation is op.LEARNED_DENSE else node)
+        updates |= {state: state.reshape(-1) + change for state, change in zip(network.weights, changes, strict=True)}
+        updates[mean] = maximum(mean + (abs(trusted) - mean) / RECENT_SAMPLES, noise)
+        outlier = abs(error) > limit
+    results = substitute([*updates.values(), outlier], candidate.weights if candidate else {})
+    *next_states, outlier = tt.on_master_weights(results)
+    return dict(zip(updates, next_states, strict=True)), outlier
 
 
 def checked_noise(given: Sequence[float] | float | None, widths: Array) -> Array:

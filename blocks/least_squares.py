@@ -7,11 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import InputError, Value
-from ..codegen import operations as op
-from ..codegen.entries import Signal, variable
-from ..codegen.graph import Interval
-from ..codegen.kalman import Measurement, kalman_update
+from ..codegen import Covariance, InputError, Measurement, Value
 from .ekf import check_drift
 from .learner import Learner
 from .lesson import Lesson, Steps
@@ -32,7 +28,6 @@ class LeastSquares(Learner):
     """
 
     regressors: Value
-    reach: Interval  # of the regressors
     blocks: tuple[int, ...]
     drift: float
     smoothing: float
@@ -47,14 +42,12 @@ class LeastSquares(Learner):
         return "recursive least squares"
 
     def steps(self, lesson: Lesson) -> Steps:
-        settings = Measurement(self.blocks, (0,), self.drift**2)
-        initial = settings.initial_factors()
-        factors = variable(Signal("(covariance)", initial.shape, "covariance", initial=initial))
-
+        covariance = Covariance(Measurement(self.blocks, (0,), self.drift**2))
         memory = 1 / (1 - self.smoothing)
         most = np.full(lesson.target.size, memory * LARGEST_ERROR)
-        past = learner_state("(past regressors)", Interval(*np.outer([-memory, memory], self.reach.magnitude)), 0.0)
-        unexplained = learner_state("(unexplained)", Interval(-most, most), 0.0)
+        largest = memory * tt.bounds([self.regressors])[0].magnitude
+        past = learner_state("(past regressors)", len(largest), -largest, largest)
+        unexplained = learner_state("(unexplained)", len(most), -most, most)
         # A wild or huge sample is scaled down as a whole, which leaves it a true equation of less weight.
         latest = (lesson.target - lesson.network.predicted) / lesson.noise
         trust = tt.minimum(tt.min(lesson.trust), LARGEST_ERROR / tt.maximum(tt.max(abs(latest)), LARGEST_ERROR))
@@ -62,8 +55,8 @@ class LeastSquares(Learner):
         errors = tt.clip(self.smoothing * unexplained + trust * latest, -most, most)
 
         # The correction for an innovation of one is the gain, which serves every output.
-        correction, following = kalman_update(settings, factors, row.node, op.constant(1, 1))
-        gain = tt.clip(Value(correction, row.shape), -LARGEST_GAIN, LARGEST_GAIN)
+        correction, factors = covariance.updated(row, [1.0])
+        gain = tt.clip(correction, -LARGEST_GAIN, LARGEST_GAIN)
         left = errors * (1 - tt.clip(gain @ row, 0.0, 1.0))
-        kept = {factors: following, past.node: row.node, unexplained.node: left.node}
+        kept = {covariance.factors: factors, past: row, unexplained: left}
         return Steps([errors[:, None] * gain], kept)

@@ -8,12 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..codegen import Value, concatenate
-from ..codegen import operations as op
-from ..codegen.derive import pull_back
-from ..codegen.entries import Entry, Signal
-from ..codegen.graph import Array, Interval, Node
-from ..codegen.reference import Evaluator
+from .. import codegen as tt
+from ..codegen import Array, Value, concatenate, lift
 from .evidence import Evidence
 from .learnable import Learnable
 
@@ -26,30 +22,24 @@ class Lesson:
     """Errors are the target less the prediction, in physical units."""
 
     network: Learnable
-    box: Interval  # of what the network is given
     target: Value
     noise: Array
     trust: Value  # one, or for a wild sample the share of its error that is believable
     trusted_error: Value
     evidence: Evidence | None  # None where every step is adopted
 
-    def gradients(self, push: Value) -> list[Value]:
-        """Of push . outputs, for each layer, with respect to its weights in units of their prior deviation."""
+    def gradients(self, cotangent: Value) -> list[Value]:
+        """Of cotangent . outputs, for each layer, with respect to its weights in units of their prior deviation."""
         network = self.network
-        layers = zip(pull_back(network.predicted.node, push.node, network.weights), network.deviations, strict=True)
-        return [Value(gradient, (gradient.size,)) * deviation for gradient, deviation in layers]
+        return network.changes(tt.gradients(network.predicted, cotangent, network.weights))
 
     @cached_property
     def typical_jacobians(self) -> Array:
         """Of the factory network, all over its range, shaped [point, output, weight]."""
-        points = np.random.default_rng(0).uniform(*self.box, (TYPICAL_POINTS, len(self.box.low)))
-        factory = {state: state.data.initial[None] for state in self.network.weights}
-        rows = []
-        for unit in np.eye(self.target.size):
-            row = concatenate(self.gradients(Value(op.constant(unit), unit.shape))).node
-            entry = Entry(tuple(self.network.given), {Signal("", (row.size,), "output"): row})
-            rows.append(Evaluator(entry)(points, factory)[0])
-        return np.stack(np.broadcast_arrays(*rows), axis=1)
+        box = self.network.box
+        points = np.random.default_rng(0).uniform(*box, (TYPICAL_POINTS, len(box.low)))
+        jacobian = tt.stack([concatenate(self.gradients(lift(unit))) for unit in np.eye(self.target.size)])
+        return tt.evaluator(self.network.given, jacobian)(points)
 
     def gains(self, first_weight: int = 0) -> Array:
         """For each output, the inverse of its gradient's mean square, which frees a rate of units and of size.
@@ -67,5 +57,5 @@ class Steps:
     """Each layer's step is in units of its prior deviation."""
 
     layers: Sequence[Value]
-    memory: dict[Node, Node]  # the next value of any state that the learner keeps
+    memory: dict[Value, Value]  # the next value of any state that the learner keeps
     against_offset: Sequence[Value] = ()  # the offset's share of a gradient step, unless `layers` are gradient steps

@@ -9,9 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value
-from ..codegen.builder import lift
-from ..codegen.graph import Array, Interval
+from ..codegen import Array, InputError, Interval, Program, Value, lift
 from .arguments import range_of
 from .reference_model import ReferenceModel
 

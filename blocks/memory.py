@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
+from numpy.typing import ArrayLike
 
-from ..codegen import Value, state, where
-from ..codegen.entries import Signal, variable
-from ..codegen.graph import Array, Interval
+from ..codegen import Interval, Signal, Value, declare, state, where
 
 
 def kept_within(name: str, reach: Interval) -> Value:
@@ -14,13 +12,18 @@ def kept_within(name: str, reach: Interval) -> Value:
     return state(name, len(reach.low), initial=reach.middle, low=reach.low, high=reach.high)
 
 
-def learner_state(name: str, reach: Interval, initial: Array | float) -> Value:
+def learner_state(
+    name: str, shape: int | tuple[int, ...], low: ArrayLike, high: ArrayLike, initial: ArrayLike = 0.0
+) -> Value:
     """Memory that is saved and reset with the weights."""
-    start = np.broadcast_to(initial, reach.low.shape).astype(np.float64)
-    return Value(variable(Signal(name, start.shape, "learner", reach, initial=start)), start.shape)
+    return declare(Signal.checked(name, shape, "learner", low, high, initial=initial))
 
 
 def cycling(name: str, period: int) -> tuple[Value, Value]:
     """A counter that runs from 0 to period - 1 and starts again, and its next value."""
     counter = state(name, low=0, high=period - 1)
-    return counter, where(counter == period - 1, 0, counter + 1)
+    return counter, incremented(counter, period)
+
+
+def incremented(counter: Value, period: int) -> Value:
+    return where(counter == period - 1, 0, counter + 1)

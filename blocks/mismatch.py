@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import InputError, Value
-from ..codegen import operations as op
-from ..codegen.builder import lift
-from ..codegen.calibrate import Calibration
-from ..codegen.entries import Entry, Signal, variable
-from ..codegen.graph import Interval
+from ..codegen import AdaptiveLayer, Entry, InputError, Interval, Value, lift
 from .ekf import Ekf, check_drift
 from .learnable import Learnable
-from .learner import learning_entry
+from .learner import learning_updates
 from .memory import learner_state
 
 MAX_EFFECT = 2.0  # of its modelled effect, that the actuator is believed to have
@@ -57,8 +52,7 @@ class Mismatch:
         self._states, self._travel, self._settings = states, travel, settings
         self._middle, self._size = float(travel.middle[0]), float(travel.radius[0])
         count = len(states.low) + settings.units + 2
-        bound = np.full(count, BOUND)
-        self._weights = variable(Signal("mismatch", (1, count), "weights", Interval(-bound, bound), initial=0 * bound))
+        self._layer = AdaptiveLayer("mismatch", np.zeros((1, count)), prior_std=DEVIATION, bound=BOUND)
 
     def estimate(self, state: Value) -> tuple[Value, Value]:
         """The effect and the offset."""
@@ -75,28 +69,20 @@ class Mismatch:
             place = (position - self._middle) / self._size
             sample = tt.concatenate([self._features(state, place), tt.clip(explained, -2.0, 2.0).reshape(1)])
             # The filter keeps differenced noise from passing for signal. Any blend of true samples is a true sample.
-            kept = learner_state("(smoothed)", Interval(*np.outer([-2, 2], np.ones(sample.size))), 0.0)
+            kept = learner_state("(smoothed)", sample.size, -2, 2)
             smoothed = kept + (1 - settings.smoothing) * (sample - kept)
 
-        features = tt.input("(features)", sample.size - 1, low=-2, high=2)
-        reach = Signal("", (1,), "output", Interval(np.array([-2.0]), np.array([2.0])))
-        network = Learnable(Entry((features.node,), {reach: self._layer(features).node}), [self._weights], [DEVIATION])
-        plain = learning_entry(
-            network, Calibration(), Ekf(noise=2 * settings.dead_zone, drift=settings.drift), guard=None
-        )
+        layer, reach = self._layer, Interval(np.array([-2.0]), np.array([2.0]))
+        network = Learnable(inputs, layer(smoothed[:-1]), reach, [layer], [layer.weights])
         with tt.named("dead zone"):
-            predicted = Value(op.spelled_out(self._layer(smoothed[:-1]).node), (1,))
-            target = smoothed[-1:] - tt.clip(smoothed[-1:] - predicted, -settings.dead_zone, settings.dead_zone)
-        given = {features.node: smoothed[:-1].node, plain.target: target.node}
-        learn = replace(plain, inputs=(), target=None).rewritten(lambda old, new: given.get(old, new))
-        arguments = tuple(value.node for value in inputs)
-        return replace(learn, inputs=arguments, updates={**learn.updates, kept.node: smoothed.node})
+            residual = smoothed[-1:] - layer(smoothed[:-1])
+            target = smoothed[-1:] - tt.clip(residual, -settings.dead_zone, settings.dead_zone)
+        learner = Ekf(noise=2 * settings.dead_zone, drift=settings.drift)
+        updates, outlier = learning_updates(network, target, learner, guard=None)
+        return tt.entry(inputs, updates=updates | {kept: smoothed}, outlier=outlier)
 
     def _features(self, state: Value, place: Value) -> Value:
         """`place` is the actuator's position, from -1 to 1 over its travel."""
         scaled, units = (state - self._states.middle) / self._states.radius, self._settings.units
         bends = tt.tanh(units * (scaled[0] - np.linspace(-1, 1, units + 2)[1:-1])) / units
         return tt.concatenate([scaled, bends, place])
-
-    def _layer(self, features: Value) -> Value:
-        return Value(op.make(op.LEARNED_DENSE, [features.node, self._weights], 1), (1,))

@@ -9,10 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Turn, Value
-from ..codegen.builder import lift
-from ..codegen.entries import Entry, Signal, variable
-from ..codegen.graph import Array, Interval
+from ..codegen import Array, Entry, InputError, Interval, Program, Signal, Turn, Value, declare, join, lift
 from .arguments import figures
 from .bounded_step import LARGEST_SLOPE, repeated
 from .memory import kept_within
@@ -53,19 +50,19 @@ class _Controller:
             raise InputError("no output has a weight, so there is nothing to control. Give one a positive weight.")
         self.mpc, self.model = mpc, Predictor(plant, np.flatnonzero(weights))
         only, *others = plant.command_inputs
-        self.command: Signal = plant.commands if others else replace(only.data, trained=plant.commands.trained)
+        self.command: Signal = plant.commands if others else replace(only.signal, trained=plant.commands.trained)
         self.planner = Planner(mpc, self.command)
         self.gains = np.sqrt(weights[weights > 0] / self.planner.unit)
-        self.given = {n: _present(n.data) for n in plant.program.step.inputs if n not in plant.command_inputs}
-        self.held = [self.given[node] for node in self.model.held]
+        inputs, commanded = tt.inputs_of(plant.program.step), set(plant.command_inputs)
+        self.given = {value: _present(value.signal) for value in inputs if value not in commanded}
+        self.held = [self.given[value] for value in self.model.held]
         first, (low, high) = self.model.initial, self.model.range
         self.estimated = tt.state("estimated state", len(first), initial=first, low=low, high=high)
 
     def learning(self, entry: Entry) -> Entry:
         """The model's entry, on the controller's estimate of the model's memory."""
-        memory = self.model.memory(self.estimated)
         # A target is coded like the outputs of `step`, which are now commands, so it joins the other inputs.
-        return replace(entry, inputs=entry.arguments, target=None).rewritten(lambda old, node: memory.get(old, node))
+        return tt.rewire(entry, tt.inputs_of(entry), self.model.memory(self.estimated))
 
     def step(self) -> Entry:
         mpc, model, planner = self.mpc, self.model, self.planner
@@ -101,31 +98,32 @@ class _Controller:
         best = repeated(mpc.linearisations, improve, plan)
         command = replace(self.command, name="command", role="output", range=None, trained=None)
         offset = tt.concatenate([estimate.drift, estimate.bias])
-        step = tt.entry(
+        diagnostics = {"plan": planner.physical(best), "estimate": estimate.state, "offset": offset}
+        outputs: dict[str | Signal, Value] = {command: planner.physical(best[0])}
+        return tt.entry(
             [*self.given.values(), *measured, reference, *applied],
-            {"plan": planner.physical(best), "estimate": estimate.state, "offset": offset} if mpc.diagnostics else {},
+            outputs | diagnostics if mpc.diagnostics else outputs,
             estimate.updates | {issued: tt.concatenate([line[1:], best[:1]]), plan: planner.shifted(best)},
         )
-        return replace(step, outputs={command: planner.physical(best[0]).node, **step.outputs})
 
     def _estimate(self, measured: Sequence[Value], acted: Value) -> _Estimate:
         """The model's step from the last estimate, corrected. The first call takes the measurements as they are."""
         mpc, model = self.mpc, self.model
-        readings = [self.given[node] for node in model.fed_back]
+        readings = [self.given[value] for value in model.fed_back]
         count = sum(value.size for value in readings)
         started = tt.state("started", low=0, high=1)
-        earlier = [kept_within(f"last {node.data.name}", node.data.range) for node in model.held]
+        earlier = [kept_within(f"last {value.signal.name}", value.range) for value in model.held]
         updates = {started: lift(1.0)} | dict(zip(earlier, self.held, strict=True))
         most = LARGEST_OFFSET * model.radius[:count]
         drift = kept_within("state offset", Interval(-most, most)) if count else lift([])
         x, bias = model.following(model.at(self.estimated, acted, earlier), drift), lift([])
         if count:
-            error = (tt.concatenate(readings) - x[:count]) * started
+            error = (join(readings) - x[:count]) * started
             updates[drift] = drift = tt.clip(drift + mpc.offset_gain * error, -most, most)
-            x = tt.concatenate([tt.concatenate(readings) - (1 - mpc.measurement_gain) * error, x[count:]])
+            x = tt.concatenate([join(readings) - (1 - mpc.measurement_gain) * error, x[count:]])
         updates[self.estimated] = x = tt.clip(x, *model.range)
         if measured:
-            most = 2 * measured[0].node.data.range.radius
+            most = 2 * measured[0].range.radius
             bias = kept_within("output offset", Interval(-most, most))
             error = measured[0] - model.outputs(model.at(x, acted, self.held))[model.sensed] - bias
             updates[bias] = bias = tt.clip(bias + tt.maximum(1 - started, mpc.offset_gain) * error, -most, most)
@@ -163,7 +161,7 @@ class _Controller:
 def _present(signal: Signal) -> Value:
     """The model's own input under another name, since its `learn` keeps the first."""
     named = replace(signal, name=f"present {signal.name}", labels=tuple(signal.element_names()))
-    return Value(variable(named), (signal.size,))
+    return declare(named)
 
 
 def _input_like(signal: Signal, name: str, elements: Array | slice = slice(None), rows: int = 1) -> Value:

@@ -9,9 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import codegen as tt
-from ..codegen import InputError, Value
-from ..codegen.entries import Signal
-from ..codegen.graph import Array, Interval
+from ..codegen import Array, InputError, Interval, Signal, Value
 from .arguments import figures
 from .bounded_step import Limits, bounded_step
 from .signals import trained_range

@@ -9,11 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value
-from ..codegen.builder import lift
-from ..codegen.entries import Entry
-from ..codegen.graph import Array, Interval
-from ..codegen.reference import Reference
+from ..codegen import Array, Entry, InputError, Interval, Program, Value, join, lift
 from .arguments import figures, range_of
 from .lqi import ScheduledLqi
 from .memory import kept_within
@@ -67,7 +63,7 @@ class Mrac:
             figures(getattr(self, name), (), name, "positive")
         step, count = self.model.step, len(self.state_range.low)
         width = count + 1 + len(self.conditions)
-        sizes = [node.size for node in step.inputs], sum(signal.size for signal in step.outputs)
+        sizes = [value.size for value in tt.inputs_of(step)], sum(signal.size for signal in step.outputs)
         if sizes != ([width], count) or self.model.states:
             raise InputError(
                 f"the model must take one row of {width} (the state, the actuator's position and any condition), "
@@ -154,7 +150,9 @@ class Mrac:
             low + (high - low) * np.linspace(0, 1, KNOTS) ** 2 for low, high in map(_scalar_range, self.conditions)
         ]
         points = [np.tile([*self.state_range.middle, middle + side * size / 4], (KNOTS, 1)) for side in (-1, 1)]
-        down, up = (Reference(self.model).call("step", np.column_stack([rows, *knots])) for rows in points)
+        row = tt.inputs_of(self.model.step)
+        change = tt.evaluator(row, join(tt.call(self.model, row)[0].values()))
+        down, up = (change(np.column_stack([rows, *knots])) for rows in points)
         slopes = (up - down) / (size / 2)
         if np.any(np.sum(slopes * slopes.mean(axis=0) / self.deviations**2, axis=1) <= 0):
             raise InputError("the model's answer to the actuator vanishes or reverses. Narrow the condition's range.")

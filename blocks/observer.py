@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from .. import codegen as tt
-from ..codegen import Value
-from ..codegen.builder import map_rows
-from ..codegen.graph import Interval
-from .fast_model import ModelNetwork, normalised, nudge
-from .memory import learner_state
+from ..codegen import Value, map_rows
+from .fast_model import ModelNetwork, leaky_update, normalised, nudge
+from .memory import incremented, learner_state
 
 LARGEST_ROW = 8.0  # in the network's units: the bound on a miss, and on what the history stack holds
 LEAK = 0.02  # kappa, of the e-modification
@@ -75,7 +71,7 @@ class Observer:
             count = features.size
             replayed = map_rows(lambda point: (point[count:-1] - layer(point[:count])) * point[-1], recalled)
             pushes, features = tt.concatenate([pushes, replayed]), tt.concatenate([features, recalled[:, :count]])
-        return updates | {layer.weights: layer.moved(nudge(pushes, features), LEAK * tt.sum(abs(push)))}
+        return updates | {layer.weights: leaky_update(layer, nudge(pushes, features), LEAK * tt.sum(abs(push)))}
 
     def _latest(self, trusted: Value) -> Value:
         """Features, the rows that the plant gave for them, and the gain to learn them with.
@@ -98,23 +94,15 @@ class Observer:
         """
         causes, turns = latest[: len(self._network.model.causes)], self._history // REPLAYED
         most = max(LARGEST_ROW, 2 * self._network.model.box.magnitude.max())
-        stack = _kept("(history)", -most, most, self._history, latest.size)
-        anchor = _kept("(last recorded)", -most, most, causes.size)
-        slot, turn = _kept("(slot)", 0, self._history - 1), _kept("(turn)", 0, max(turns - 1, 1))
+        stack = learner_state("(history)", self._history * latest.size, -most, most)
+        anchor = learner_state("(last recorded)", causes.size, -most, most)
+        slot = learner_state("(slot)", 1, 0, self._history - 1)
+        turn = learner_state("(turn)", 1, 0, max(turns - 1, 1))
         far = (tt.sum(abs(causes - anchor)) > SPACING) * (latest[-1] > 0)
         updates = {
-            stack: tt.with_row(stack, slot, latest),
+            stack: tt.with_row(stack.reshape(self._history, -1), slot[0], latest),
             anchor: tt.where(far, causes, anchor),
-            slot: tt.where(far, _next(slot, self._history), slot),
-            turn: _next(turn, turns),
+            slot: tt.where(far, incremented(slot, self._history), slot),
+            turn: incremented(turn, turns),
         }
-        return tt.row(stack.reshape(turns, REPLAYED, -1), turn), updates
-
-
-def _kept(name: str, low: float, high: float, *shape: int) -> Value:
-    size = math.prod(shape)
-    return learner_state(name, Interval(np.full(size, float(low)), np.full(size, float(high))), 0.0).reshape(*shape)
-
-
-def _next(counter: Value, count: int) -> Value:
-    return tt.where(counter < count - 1, counter + 1, 0)
+        return tt.row(stack.reshape(turns, REPLAYED, -1), turn[0]), updates

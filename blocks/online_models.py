@@ -6,6 +6,7 @@ and whose `learn` takes the same with what was then measured.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,14 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value
-from ..codegen import operations as op
-from ..codegen.calibrate import Calibration
-from ..codegen.entries import Entry, Signal, variable
-from ..codegen.graph import Interval, schedule
-from ..codegen.kalman.settings import triangle
+from ..codegen import AdaptiveLayer, Entry, InputError, Interval, Program, Value
 from .arguments import figures, range_of
-from .learnable import BOUND_IN_DEVIATIONS, Learnable
 from .learner import Learner, checked_noise, learning_entry, with_learner
 from .least_squares import LeastSquares
 
@@ -94,9 +89,9 @@ def neural_model(
 
 
 def _step(outputs: Value, commands: Value, following: Value) -> Entry:
-    signal = outputs.node.data
+    signal = outputs.signal
     predicted = replace(signal, name=f"next {signal.name}", role="output")
-    return Entry((outputs.node, commands.node), {predicted: following.node})
+    return tt.entry([outputs, commands], {predicted: following})
 
 
 def _gray_box(outputs: Value, commands: Value, settings: GrayBox, pairs: Value | None) -> Program:
@@ -120,33 +115,30 @@ def _gray_box(outputs: Value, commands: Value, settings: GrayBox, pairs: Value |
     extra = features.size - len(deviations)
     initial = np.pad(guess / deviations, [(0, 0), (extra, 1)])
 
-    bounds = Interval(initial.ravel() - BOUND_IN_DEVIATIONS, initial.ravel() + BOUND_IN_DEVIATIONS)
-    weights = variable(Signal("weights of gray box", initial.shape, "weights", bounds, initial=initial.ravel()))
+    layer = AdaptiveLayer("weights of gray box", initial)
     with tt.named("gray box"):
-        change = Value(op.make(op.LEARNED_DENSE, [features.node, weights], count), (count,))
-        step = _step(outputs, commands, outputs + change * (strongest * noise))
+        step = _step(outputs, commands, outputs + layer(features) * (strongest * noise))
 
-    regressors = strongest * tt.concatenate([features, [1.0]])
-    proof = Calibration(limits={node: node.data.range for node in step.inputs})
     learner = LeastSquares(
         noise=settings.noise,
-        regressors=regressors,
-        reach=[proof.range_of(node) for node in schedule([regressors.node])][-1],
+        regressors=strongest * tt.concatenate([features, [1.0]]),
         blocks=_blocks(extra, len(deviations) + 1),
         drift=settings.drift,
         smoothing=settings.smoothing,
     )
-    return Program(
-        {"step": step, "learn": learning_entry(Learnable(step, [weights], [1.0]), proof, learner, guard=None)}
-    )
+    return Program({"step": step, "learn": learning_entry(step, [layer], learner, guard=None)})
 
 
 def _blocks(pairs: int, linear: int) -> tuple[int, ...]:
     """All correlations if they fit; otherwise those of the linear terms, and of the pairs in groups."""
-    if not pairs or triangle(pairs + linear) <= MOST_COVARIANCES:
+    if not pairs or _covariances((pairs + linear,)) <= MOST_COVARIANCES:
         return (pairs + linear,)
     for groups in range(1, pairs + 1):
         blocks = (*(len(group) for group in np.array_split(range(pairs), groups)), linear)
-        if sum(map(triangle, blocks)) <= MOST_COVARIANCES:
+        if _covariances(blocks) <= MOST_COVARIANCES:
             break
     return blocks
+
+
+def _covariances(blocks: Sequence[int]) -> int:
+    return sum(math.comb(size + 1, 2) for size in blocks)

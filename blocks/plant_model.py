@@ -6,21 +6,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value
-from ..codegen import operations as op
-from ..codegen.builder import Operand, lift
-from ..codegen.calibrate import Calibration, calibrate
-from ..codegen.calling import substituted
-from ..codegen.entries import Signal
-from ..codegen.graph import Array, Interval, Node, schedule
-from ..codegen.reference import Evaluator
-from ..codegen.simplify import simplify
+from ..codegen import Array, Calibration, InputError, Interval, Operand, Program, Signal, Value, join, lift, substitute
 from .arguments import figures, looked_up
 from .plant_sources import Ranges, Trained, read_plant
 from .signals import addressable, as_input, joined, separated, spread, trained_range
@@ -84,11 +77,11 @@ class PlantModel:
         program = replace(program, sample_time=program.sample_time or sample_time)
         program = addressable(program, [*self.feedback, *self.feedback.values()])
         program, self.command_inputs = _with_commands(program, commands, disturbances, self.feedback)
-        self.program: Program = simplify(program)
+        self.program: Program = tt.simplify(program)
 
-        step = self.program.step
-        others = {node.data.name: node for node in step.inputs if node not in self.command_inputs}
-        results = {signal.name: node for signal, node in step.outputs.items()}
+        outputs, commanded = tt.outputs_of(self.program.step), set(self.command_inputs)
+        others = {value.signal.name: value for value in tt.inputs_of(self.program.step) if value not in commanded}
+        results = {signal.name: value for signal, value in outputs.items()}
         if self.program.has_memory and (strays := [name for name in self.feedback if name not in others]):
             raise InputError(
                 f"'{strays[0]}' is no input that could be fed back; those are {list(others)}. A model with a state of "
@@ -96,18 +89,18 @@ class PlantModel:
             )
         if self.feedback and not others:
             raise InputError("every input of the model is a command, so none can be fed back. Name fewer `commands`.")
-        self.next_state: dict[Node, Node] = {}
+        self.next_state: dict[Value, Value] = {}
         for given, later in self.feedback.items():
-            node, value = looked_up(given, others, "other input"), looked_up(later, results, "output")
-            if node.size != value.size:
-                raise InputError(f"'{given}' has {node.size} elements, but '{later}' has {value.size}.")
-            self.next_state[node] = value
+            state, value = looked_up(given, others, "other input"), looked_up(later, results, "output")
+            if state.size != value.size:
+                raise InputError(f"'{given}' has {state.size} elements, but '{later}' has {value.size}.")
+            self.next_state[state] = value
         self.fed_back = list(self.next_state)
-        self.disturbance_inputs = [node for node in others.values() if node not in self.fed_back]
+        self.disturbance_inputs = [value for value in others.values() if value not in self.next_state]
         present = {later: others[given] for given, later in self.feedback.items()}
-        self.observed: dict[Signal, Node] = dict(
-            (present[s.name].data, present[s.name]) if s.name in present else (s, node)
-            for s, node in step.outputs.items()
+        self.observed: dict[Signal, Value] = dict(
+            (present[s.name].signal, present[s.name]) if s.name in present else (s, value)
+            for s, value in outputs.items()
         )
         self.next_state = self.memory_behind(self.observed.values())
         columns = dict.fromkeys(name for signal in self.observed for name in signal.element_names())
@@ -115,11 +108,11 @@ class PlantModel:
             looked_up(name, columns, "output")
             figures(deviation, (), f"the noise of '{name}'", "positive")
 
-    def memory_behind(self, roots: Iterable[Node]) -> dict[Node, Node]:
+    def memory_behind(self, roots: Iterable[Value]) -> dict[Value, Value]:
         """The next values of the inputs that are fed back, and of the states that they or the roots follow from."""
-        roots, updates = list(roots), self.program.step.updates
-        needed = {node: self.next_state[node] for node in self.fed_back}
-        while found := set(schedule([*roots, *needed.values()])) & set(updates) - set(needed):
+        roots, updates = list(roots), tt.updates_of(self.program.step)
+        needed = {state: self.next_state[state] for state in self.fed_back}
+        while found := set(tt.variables_of([*roots, *needed.values()])) & set(updates) - set(needed):
             needed |= {state: update for state, update in updates.items() if state in found}
         return needed
 
@@ -131,20 +124,22 @@ class PlantModel:
 
     @cached_property
     def calibration(self) -> Calibration:
-        return calibrate(self.program)
+        return tt.calibrate(self.program)
 
-    def _described(self, name: str, nodes: Iterable[tuple[Signal, Node]]) -> Signal:
+    def _described(self, name: str, values: Iterable[tuple[Signal, Value]]) -> Signal:
         """These signals as one. A range that is not declared is calibrated."""
-        whole = joined(name, [replace(s, range=s.range or self.calibration.range_of(node)) for s, node in nodes])
+        whole = joined(name, [replace(s, range=s.range or self.calibration.limits_of(value)) for s, value in values])
         sides = zip(whole.labels, *trained_range(whole), strict=True)
         trained = np.reshape([self._trained.get(label, side) for label, *side in sides], (-1, 2))
         return replace(whole, trained=Interval(*trained.T))
 
-    def state_signal(self, states: Collection[Node]) -> Signal:
+    def state_signal(self, states: Collection[Value]) -> Signal:
         if not states:
             raise InputError("the model has no state, so there is nothing to predict. Name its inputs in `feedback`.")
-        initial = [node.data.range.middle if node in self.fed_back else node.data.initial for node in states]
-        return replace(self._described("states", ((node.data, node) for node in states)), initial=np.hstack(initial))
+        initial = [state.range.middle if state.is_input else np.asarray(state.signal.initial) for state in states]
+        return replace(
+            self._described("states", ((value.signal, value) for value in states)), initial=np.hstack(initial)
+        )
 
     @cached_property
     def states(self) -> Signal:
@@ -152,11 +147,11 @@ class PlantModel:
 
     @cached_property
     def commands(self) -> Signal:
-        return self._described("commands", ((node.data, node) for node in self.command_inputs))
+        return self._described("commands", ((value.signal, value) for value in self.command_inputs))
 
     @cached_property
     def disturbances(self) -> Signal:
-        return self._described("disturbances", ((node.data, node) for node in self.disturbance_inputs))
+        return self._described("disturbances", ((value.signal, value) for value in self.disturbance_inputs))
 
     @cached_property
     def outputs(self) -> Signal:
@@ -171,8 +166,8 @@ class PlantModel:
     @cached_property
     def measured_states(self) -> Array | None:
         """Which state each output is, if the outputs are all the states and nothing else."""
-        nodes, count = schedule(self.observed.values()), self.states.size
-        if not all(node in self.next_state or node.operation in (op.TAKE, op.CONCAT) for node in nodes):
+        outputs, count = join(self.observed.values()), self.states.size
+        if not (outputs.is_selection and set(tt.variables_of([outputs])) <= set(self.next_state)):
             return None
         places = self.observe(np.arange(count), np.zeros(self.commands.size + self.disturbances.size)).astype(int)
         return places if sorted(places) == [*range(count)] else None
@@ -189,12 +184,11 @@ class PlantModel:
 
     def equations(self, x: Operand, u: Operand, d: Operand = ()) -> tuple[Value, Value]:
         """f and h of symbolic vectors. A model that learns is taken at its factory weights."""
-        given = {node: op.constant(node.data.initial) for node in self.program.states}
-        for nodes, values in (list(self.next_state), x), (self.command_inputs, u), (self.disturbance_inputs, d):
-            given |= spread(lift(values), nodes)
-        roots = [op.concat(list(nodes.values())) for nodes in (self.next_state, self.observed)]
-        following, observed = (Value(node, (node.size,)) for node in substituted(roots, given))
-        return following, observed
+        given = {state: lift(np.asarray(state.signal.initial)) for state in tt.states_of(self.program)}
+        for variables, values in (list(self.next_state), x), (self.command_inputs, u), (self.disturbance_inputs, d):
+            given |= spread(lift(values), variables)
+        next_state, observed = substitute([join(self.next_state.values()), join(self.observed.values())], given)
+        return next_state, observed
 
     def advance(self, x: ArrayLike, u: ArrayLike, d: ArrayLike = ()) -> tuple[Array, Array]:
         """The state after the commands have been held for a sample, and the outputs then.
@@ -212,13 +206,17 @@ class PlantModel:
         if not self.command_inputs:
             raise InputError("the model has no command to put a load on. Name its `commands`, or the `unknowns`.")
         loads = {}
-        for node in self.command_inputs:
-            most, labels = trained_range(node.data).radius, [f"{name} load" for name in node.data.element_names()]
-            name, units = f"{node.data.name} load", node.data.units
-            loads[node] = tt.input(name, node.size, low=-most, high=most, units=units, labels=labels).node
-        step = replace(self.program.step, inputs=(*self.program.step.inputs, *loads.values()))
-        loaded = step.rewritten(lambda old, new: op.add(old, loads[old]) if old in loads else new)
-        return self._on(replace(self.program, entries={"step": replace(loaded, inputs=step.inputs)}))
+        for command in self.command_inputs:
+            signal = command.signal
+            most, labels = trained_range(signal).radius, [f"{name} load" for name in signal.element_names()]
+            loads[command] = tt.input(
+                f"{signal.name} load", signal.size, low=-most, high=most, units=signal.units, labels=labels
+            )
+        inputs = [*tt.inputs_of(self.program.step), *loads.values()]
+        step = tt.rewire(
+            self.program.step, inputs, {command: command.reshape(-1) + load for command, load in loads.items()}
+        )
+        return self._on(replace(self.program, entries={"step": step}))
 
     def addressing(self, names: Collection[str]) -> PlantModel:
         """The same plant, in whose program each of these names of elements is a signal of its own."""
@@ -297,7 +295,7 @@ class PlantModel:
     @cached_property
     def _declared(self) -> Array:
         """The lowest and highest of each state."""
-        return np.hstack([n.data.range or np.outer([-np.inf, np.inf], np.ones(n.size)) for n in self.next_state])
+        return np.hstack([n.signal.range or np.outer([-np.inf, np.inf], np.ones(n.size)) for n in self.next_state])
 
     @cached_property
     def _point_signal(self) -> Signal:
@@ -320,23 +318,24 @@ class PlantModel:
 
 
 def _function(argument: Value, result: Value) -> Callable[[Array], Array]:
-    evaluator = Evaluator(tt.entry([argument], {"result": result}))
+    evaluator = tt.evaluator([argument], result)
 
     def evaluate(values: Array) -> Array:
         if values.shape != argument.shape:
             raise InputError(f"the model takes {argument.size} states, commands and disturbances, not {values.size}.")
-        return evaluator(values[None].astype(np.float64), {})[0].reshape(result.shape)
+        return evaluator(values)
 
     return evaluate
 
 
 def _with_commands(
     program: Program, commands: Names | None, disturbances: Names | None, feedback: Mapping[str, str]
-) -> tuple[Program, list[Node]]:
+) -> tuple[Program, list[Value]]:
     """The program with no input that is a command only in part, and the inputs that are commands."""
-    inputs = program.step.inputs
-    labels = [label for node in inputs for label in node.data.element_names()]
-    spans = dict(zip((node.data.name for node in inputs), op.spans(inputs), strict=True))
+    signals = [value.signal for value in tt.inputs_of(program.step)]
+    labels = [label for signal in signals for label in signal.element_names()]
+    ends = accumulate(signal.size for signal in signals)
+    spans = {signal.name: slice(end - signal.size, end) for signal, end in zip(signals, ends, strict=True)}
     elements = {label: slice(k, k + 1) for k, label in enumerate(labels)}
 
     def marked(names: Names) -> Array:
@@ -356,5 +355,6 @@ def _with_commands(
         raise InputError("give `commands` or `disturbances`, and not both. The other inputs are then the other.")
     mixed = [labels[span.start] for span in spans.values() if chosen[span].any() != chosen[span].all()]
     program = separated(program, mixed)
-    inputs = program.step.inputs
-    return program, [node for node, span in zip(inputs, op.spans(inputs), strict=True) if chosen[span].all()]
+    inputs = tt.inputs_of(program.step)
+    ends = accumulate(value.size for value in inputs)
+    return program, [value for value, end in zip(inputs, ends, strict=True) if chosen[end - 1]]

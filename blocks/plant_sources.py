@@ -11,10 +11,7 @@ import numpy as np
 import onnx
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value
-from ..codegen.entries import Signal, variable
-from ..codegen.graph import Array, Interval
-from ..codegen.onnx_io.model_file import metadata_of
+from ..codegen import Array, InputError, Interval, Program, Signal, declare
 from .trim import Trim
 
 Ranges = Mapping[str, Mapping[str, Any]]
@@ -28,10 +25,10 @@ def read_plant(source: Any, sample_time: float | None, ranges: Ranges) -> tuple[
     """The Program, and what a fit knows of each column: an output's error, and the range that the log covered."""
     if isinstance(source, str | Path | onnx.ModelProto):
         model = source if isinstance(source, onnx.ModelProto) else tt.load_model(source)
-        program, metadata = tt.read_onnx(model, ranges=ranges), metadata_of(model)
+        program, metadata = tt.read_onnx(model, ranges=ranges), tt.metadata_of(model)
         if "trim" not in metadata:
             return program, {}, {}
-        fitted, signals = Trim.stored(metadata["trim"]), [*program.step.outputs, program.step.inputs[0].data]
+        fitted, signals = Trim.stored(metadata["trim"]), [*program.step.outputs, tt.inputs_of(program.step)[0].signal]
         columns = [name for signal in signals for name in signal.element_names()]
         trained = zip(fitted.low, fitted.high, strict=True)
         return program, dict(zip(columns, fitted.error, strict=False)), dict(zip(columns, trained, strict=True))
@@ -74,9 +71,10 @@ def _linear_program(system: Any, sample_time: float | None, ranges: Ranges) -> P
     assert inputs.range and outputs.range
     most = _state_bound(system, inputs.range, outputs.range)
     state = Signal.checked("state", system.nstates, "state", -most, most, labels=system.state_labels)
-    x, u = (Value(variable(each), each.shape) for each in (state, inputs))
-    step = tt.entry([u], updates={x: system.A @ x + system.B @ u})
-    step = replace(step, outputs={replace(outputs, role="output"): (system.C @ x + system.D @ u).node})
+    x, u = declare(state), declare(inputs)
+    step = tt.entry(
+        [u], {replace(outputs, role="output"): system.C @ x + system.D @ u}, {x: system.A @ x + system.B @ u}
+    )
     return Program({"step": step}, None if system.dt is True else system.dt)
 
 

@@ -7,18 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ..codegen import InputError, Value, clip, concatenate, stack, sum
-from ..codegen import operations as op
-from ..codegen.builder import lift
-from ..codegen.calling import substituted
-from ..codegen.graph import Array, Interval, Node, schedule
+from .. import codegen as tt
+from ..codegen import Array, InputError, Interval, Value, clip, concatenate, join, lift, stack, substitute, sum
 from .jacobian_bounds import bounded_rows
 from .plant_model import PlantModel
 from .signals import part, spread
 
 LARGEST_SENSITIVITY = 256.0  # widths of a state's range, for one width of the command's
 
-Point = Mapping[Node, Node]  # a value for each of the model's inputs and states
+Point = Mapping[Value, Value]  # a value for each of the model's inputs and states
 
 
 class Predictor:
@@ -29,33 +26,36 @@ class Predictor:
 
     def __init__(self, plant: PlantModel, tracked: Array) -> None:
         self.plant, self.fed_back, self.held = plant, plant.fed_back, plant.disturbance_inputs
-        outputs = op.take(op.concat(list(plant.observed.values())), tracked)
+        outputs = join(plant.observed.values())[tracked]
         self.sensed = np.flatnonzero(np.hstack([[s.role == "output"] * s.size for s in plant.observed])[tracked])
-        learning = [root for entry in plant.program.entries.values() if entry.learns for root in entry.roots]
+        learners = [entry for entry in plant.program.entries.values() if entry.learns]
+        learning = [
+            value for entry in learners for value in (*tt.outputs_of(entry).values(), *tt.updates_of(entry).values())
+        ]
         following = plant.memory_behind([outputs, *learning])
         self._states, states = list(following), plant.state_signal(following)
         unknowns = [*self._states, *plant.command_inputs]
-        self._outputs, self._next = outputs, op.concat(list(following.values()))
-        nodes = schedule([self._outputs, self._next])
-        if set(plant.command_inputs).isdisjoint(nodes):
+        self._outputs, self._next = outputs, join(following.values())
+        variables = tt.variables_of([self._outputs, self._next])
+        if set(plant.command_inputs).isdisjoint(variables):
             raise InputError("the command has no effect on the tracked outputs. Check `command` and `weights`.")
 
         assert states.range and states.initial is not None
         self.range, self.initial, self.tracked = states.range, states.initial, part(plant.outputs, tracked, "tracked")
         self.radius = np.where(self.range.radius > 0, self.range.radius, 1.0)
-        limits = {n: n.data.range or plant.calibration.limits[n] for n in nodes if n.operation is op.VARIABLE}
+        calibration = None if all(variable.signal.range for variable in variables) else plant.calibration
         radius = np.append(self.radius, np.ones(plant.commands.size))
-        self.following_slopes = Slopes(bounded_rows(self._next, self.radius, unknowns, radius, limits))
-        self.output_slopes = Slopes(bounded_rows(self._outputs, np.ones(len(tracked)), unknowns, radius, limits))
+        self.following_slopes = Slopes(bounded_rows(self._next, self.radius, unknowns, radius, calibration))
+        self.output_slopes = Slopes(bounded_rows(self._outputs, np.ones(len(tracked)), unknowns, radius, calibration))
         self.linear = all(np.array_equal(*each.bounds) for each in (self.following_slopes, self.output_slopes))
 
     def at(self, x: Value, u: Value, held: Sequence[Value]) -> Point:
-        given = {node: value.node for node, value in zip(self.held, held, strict=True)}
+        given = dict(zip(self.held, held, strict=True))
         return spread(x, self._states) | spread(u, self.plant.command_inputs) | given
 
     def memory(self, x: Value) -> Point:
         """The model's own states, as parts of x."""
-        return {node: part for node, part in spread(x, self._states).items() if node not in self.fed_back}
+        return {state: part for state, part in spread(x, self._states).items() if not state.is_input}
 
     def following(self, point: Point, drift: Value, packed: bool = False) -> Value:
         """f, with a drift added to the inputs that are fed back.
@@ -80,7 +80,7 @@ class Predictor:
 class Slopes:
     """The rows of a Jacobian [A B], with respect to x over its radius and to u."""
 
-    def __init__(self, rows: Iterable[tuple[Node, Interval]]) -> None:
+    def __init__(self, rows: Iterable[tuple[Value, Interval]]) -> None:
         self._rows, bounds = zip(*rows, strict=True)
         self.bounds = Interval(*np.swapaxes(bounds, 0, 1))
         if not np.isfinite(self.bounds).all():
@@ -102,7 +102,7 @@ class Slopes:
             low, high = (side[numbers][:, columns] for side in self.bounds)
             if np.array_equal(low, high):
                 return lift(low)
-            return stack(_evaluated([op.take(self._rows[number], columns) for number in numbers], point, packed=True))
+            return stack(_evaluated([self._rows[number][columns] for number in numbers], point, packed=True))
 
         products = []
         for (columns, commanded), numbers in alike.items():
@@ -116,7 +116,5 @@ class Slopes:
         return concatenate(products)[np.argsort(np.concatenate(list(alike.values())))]
 
 
-def _evaluated(roots: list[Node], point: Point, packed: bool) -> list[Value]:
-    for layer in reversed([node for node in schedule(roots) if node.operation is op.LEARNED_DENSE and not packed]):
-        roots = substituted(roots, {layer: op.spelled_out(layer)})
-    return [Value(root, (root.size,)) for root in substituted(roots, point)]
+def _evaluated(values: list[Value], point: Point, packed: bool) -> list[Value]:
+    return substitute(values if packed else tt.on_master_weights(values), point)

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import InputError, Value
-from ..codegen.graph import Array, Interval
+from ..codegen import Array, InputError, Interval, Value
 from .memory import kept_within
 from .plant_model import OperatingPoint, PlantModel
 from .plant_sources import peak_response

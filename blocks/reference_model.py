@@ -8,8 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..codegen import InputError
-from ..codegen.graph import Array
+from ..codegen import Array, InputError
 
 
 @dataclass(frozen=True)

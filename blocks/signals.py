@@ -7,10 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..codegen import InputError, Program, Value
-from ..codegen import operations as op
-from ..codegen.entries import Signal, variable
-from ..codegen.graph import Array, Interval, Node
+from .. import codegen as tt
+from ..codegen import Array, Interval, Program, Signal, Value, declare, join, split
 
 
 def trained_range(signal: Signal) -> Interval:
@@ -45,20 +43,17 @@ def part(signal: Signal, elements: Sequence[int] | Array, name: str | None = Non
 
 
 def as_input(signal: Signal) -> Value:
-    return Value(variable(replace(signal, role="input", trained=None)), signal.shape)
+    return declare(replace(signal, role="input", trained=None))
 
 
-def spread(values: Value, variables: Sequence[Node]) -> dict[Node, Node]:
+def spread(vector: Value, variables: Sequence[Value]) -> dict[Value, Value]:
     """Each variable's part of a vector in which they lie side by side."""
-    flat, size = values.reshape(-1), sum(node.size for node in variables)
-    if flat.size != size:
-        raise InputError(f"{[node.data.name for node in variables]} take {size} values, not {flat.size}.")
-    return {node: flat[span].node for node, span in zip(variables, op.spans(variables), strict=True)}
+    return dict(zip(variables, split(vector, variables), strict=True))
 
 
 def addressable(program: Program, names: Collection[str]) -> Program:
     """The same program, in which each of these names that was an element's is a signal's."""
-    whole = [*(node.data for node in (*program.step.inputs, *program.states)), *program.step.outputs]
+    whole = [*(value.signal for value in (*tt.inputs_of(program.step), *tt.states_of(program))), *program.step.outputs]
     return separated(program, set(names) - {signal.name for signal in whole})
 
 
@@ -74,17 +69,18 @@ def separated(program: Program, elements: Collection[str]) -> Program:
         return [signal] if whole else [part(signal, [k]) for k in range(signal.size)]
 
     inputs = {
-        node: [node if piece is node.data else variable(piece) for piece in pieces(node.data)]
-        for node in program.step.inputs
+        value: [declare(piece) for piece in parts]
+        for value in tt.inputs_of(program.step)
+        if (parts := pieces(value.signal)) != [value.signal]
     }
     outputs = {
-        piece: node if piece is signal else op.take(node, [k])
-        for signal, node in program.step.outputs.items()
+        piece: value if piece is signal else value.reshape(-1)[k]
+        for signal, value in tt.outputs_of(program.step).items()
         for k, piece in enumerate(pieces(signal))
     }
-    arguments = tuple(node for nodes in inputs.values() for node in nodes)
-    if arguments == program.step.inputs and list(outputs) == list(program.step.outputs):
+    if not inputs and list(outputs) == list(program.step.outputs):
         return program
-    step = replace(program.step, inputs=arguments, outputs=outputs)
-    step = step.rewritten(lambda old, new: op.concat(inputs[old]) if old in inputs else new)
+    arguments = [piece for value in tt.inputs_of(program.step) for piece in inputs.get(value, [value])]
+    step = tt.entry(arguments, outputs, tt.updates_of(program.step))
+    step = tt.rewire(step, arguments, {value: join(parts) for value, parts in inputs.items()})
     return replace(program, entries={"step": step} | {name: e for name, e in program.entries.items() if e.learns})

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value
-from ..codegen.graph import Array
+from ..codegen import Array, InputError, Program, Value
 from .arguments import range_of
 from .channels import commanding, set_point_for
 from .memory import cycling

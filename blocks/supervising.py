@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value
-from ..codegen.entries import variable
+from ..codegen import InputError, Program, Value, declare
 from .arguments import figures, range_of
 
 LOWEST_VALID = 2.0**-10  # of a sensor's range, above its low end
@@ -54,13 +53,13 @@ def supervisor(
     off, full = range_of(commands, "commands")
     lowest, limits = low + LOWEST_VALID * (high - low), figures(limit, outputs.shape, "the limit")
     if np.any((limits <= lowest) | (limits >= high)):
-        raise InputError(f"the limit must lie inside the range of '{outputs.node.data.name}', or it cannot be seen.")
+        raise InputError(f"the limit must lie inside the range of '{outputs.signal.name}', or it cannot be seen.")
     counts = range(1, LONGEST_PATIENCE + 1)
     if stuck_after not in ("auto", None) and stuck_after not in counts:
         raise InputError(f"stuck_after must be 'auto', 1 to {LONGEST_PATIENCE:,} samples, or None for no such check.")
     if respond_within not in counts:
         raise InputError(f"respond_within is {respond_within!r}. Use from 1 to {LONGEST_PATIENCE:,} samples.")
-    measured, wanted = (Value(variable(replace(v.node.data, optional=True)), v.shape) for v in (outputs, commands))
+    measured, wanted = (declare(replace(v.signal, optional=True)) for v in (outputs, commands))
 
     with tt.named("supervisor"):
         # A missing sample is NaN or the lowest code, and either way is not greater than anything.
@@ -88,7 +87,7 @@ def supervisor(
         first = tt.state("first trip", low=0, high=max(Trip))
         trip = updates[first] = tt.where(first > 0, first, tt.max(causes))
         allowed = tt.where(trip > 0, off, wanted_or_off)
-    return tt.program([measured, wanted], {f"allowed {commands.node.data.name}": allowed, "trip": trip}, updates)
+    return tt.program([measured, wanted], {f"allowed {commands.signal.name}": allowed, "trip": trip}, updates)
 
 
 def _fell_silent(step: Value, changed: Value, repeats: Value) -> tuple[Value, dict[Value, Value]]:

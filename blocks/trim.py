@@ -13,19 +13,14 @@ from typing import Any
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value
-from ..codegen import operations as op
-from ..codegen.calibrate import Calibration
-from ..codegen.calling import substituted
-from ..codegen.entries import Entry, Signal, variable
-from ..codegen.graph import Interval
+from ..codegen import AdaptiveLayer, Calibration, Entry, InputError, Interval, Program, Value, declare, substitute
 from .arguments import figures
 from .evidence import Guard
-from .learnable import BOUND_IN_DEVIATIONS, Learnable
 from .learner import Learner, learning_entry
 
 LAYER = "trim"
 PRIOR = 10.0  # times the model's error; at the default drift, the EKF then remembers about a hundred samples
+MIN_BOUND = 4.0  # prior deviations that a weight may move
 FARTHEST = 1.25  # of the trained range, beyond which the correction stops growing
 # Undoing the correction converges while it scales the output by anything from near zero to 2.8.
 UNDO_STEPS, UNDO_SHARE = 8, 0.7
@@ -65,17 +60,16 @@ def with_trim(program: Program, trim: Trim, learner: Learner, calibration: Calib
     offset or of gain, and most of a change of speed.
     """
     step, prime = program.step, program.entries["prime"]
-    ((signal, modelled),) = step.outputs.items()
-    output, command, measured = (Value(node, (node.size,)) for node in (modelled, *prime.inputs))
+    ((signal, modelled),), inputs = tt.outputs_of(step).items(), tt.inputs_of(prime)
+    output, command, measured = (value.reshape(-1) for value in (modelled, *inputs))
     count, width = output.size, output.size + command.size
     error = figures(trim.error, (count,), "the model's error", "positive")
     trained = Interval(*(figures(side, (width,), "the trained range") for side in (trim.low, trim.high)))
 
     # Weights are in prior deviations. Each may move its output by at least half of the trained range.
-    unit, size = PRIOR * error, count * (3 * width + 1)
-    bound = np.full(size, max(BOUND_IN_DEVIATIONS, 2 ** np.ceil(np.log2(np.max(trained.radius[:count] / unit)))))
-    shape, bounds = (count, size // count), Interval(-bound, bound)
-    weights = variable(Signal(f"weights of {LAYER}", shape, "weights", bounds, initial=np.zeros(size)))
+    unit = PRIOR * error
+    bound = max(MIN_BOUND, 2 ** np.ceil(np.log2(np.max(trained.radius[:count] / unit))))
+    layer = AdaptiveLayer(f"weights of {LAYER}", np.zeros((count, 3 * width + 1)), bound=bound)
     lags = tt.state("(lags)", (2, width), low=-FARTHEST, high=FARTHEST)
     shares = np.minimum(1, np.array([[4.0], [1.0]]) / (trim.time_constant + 1))
 
@@ -87,34 +81,34 @@ def with_trim(program: Program, trim: Trim, learner: Learner, calibration: Calib
 
     def corrected(output: Value, gaps: Value) -> Value:
         features = tt.concatenate([scaled(output), gaps.reshape(-1)])
-        return output + unit * Value(op.make(op.LEARNED_DENSE, [features.node, weights], count), (count,))
+        return output + unit * layer(features)
 
     def undo(_: tt.Turn, guess: list[Value]) -> tuple[list[Value], list[Value]]:
         better = guess[0] + UNDO_SHARE * (measured - corrected(guess[0], gaps(measured) * (np.arange(width) >= count)))
-        return [tt.clip(better, *measured.node.data.range)], []
+        return [tt.clip(better, *measured.range)], []
 
     with tt.named(LAYER):
-        now = calibration.seen[modelled].hull(measured.node.data.range)
+        now = calibration.extremes_of(modelled).hull(measured.range)
         reach = signal.range.hull(now) if signal.range else now
         ahead = gaps(output)
-        outputs = {replace(signal, range=reach): corrected(output, ahead).node}
-        step = Entry(step.inputs, outputs, {**step.updates, lags.node: (lags + shares * ahead).node})
+        outputs = {replace(signal, range=reach): corrected(output, ahead)}
+        step = tt.entry(tt.inputs_of(step), outputs, tt.updates_of(step) | {lags: lags + shares * ahead})
 
         # The observer needs the measurement as the factory model would give it. The lags follow the steady part of
         # that alone, since the exact inverse of a correction that has learned a delay is unstable.
         ((steady,), _) = tt.loop(UNDO_STEPS, undo, [measured])
         behind = gaps(steady)
-        undone = {measured.node: (steady + measured - corrected(steady, behind)).node}
-        updates = dict(zip(prime.updates, substituted([*prime.updates.values()], undone), strict=True))
-        prime = replace(prime, updates={**updates, lags.node: (lags + shares * behind).node})
+        undone = steady + measured - corrected(steady, behind)
+        updates = tt.updates_of(prime)
+        updates = dict(zip(updates, substitute(updates.values(), {measured: undone}), strict=True))
+        prime = tt.entry(inputs, tt.outputs_of(prime), updates | {lags: lags + shares * behind})
 
     step, prime, unobserved = _with_free_copy(step, prime)
-    known = Calibration(limits={node: node.data.range for node in (*step.inputs, *step.updates)})
     learner = replace(learner, noise=tuple(error) if learner.noise is None else learner.noise)
     # The correction is linear and its prior is narrow, so a whole transient is safe to learn from, and one win will do.
     settling = max(Guard.patience, round(SETTLING_TIMES * trim.time_constant))
     guard = Guard(burst=settling, patience=settling, streak=LONG_STREAK, whitening=0.0)
-    learn = learning_entry(Learnable(unobserved, [weights], [1.0]), known, learner, guard)
+    learn = learning_entry(unobserved, [layer], learner, guard=guard)
     return replace(program, entries={**program.entries, "step": step, "prime": prime, "learn": learn})
 
 
@@ -123,13 +117,15 @@ def _with_free_copy(step: Entry, prime: Entry) -> tuple[Entry, Entry, Entry]:
 
     The observer hides a wrong correction, so a learner that saw the primed state would wander.
     """
-    copies = {state: variable(replace(state.data, name=f"(free {state.data.name})")) for state in step.updates}
-    output, *free = substituted([*step.outputs.values(), *step.updates.values()], copies)
+    outputs, stepped, primed = tt.outputs_of(step), tt.updates_of(step), tt.updates_of(prime)
+    copies = {state: declare(replace(state.signal, name=f"(free {state.signal.name})")) for state in stepped}
+    output, *free = substitute([*outputs.values(), *stepped.values()], copies)
     calls = tt.state("(calls)", low=0, high=WARMUP)
-    counted = {calls.node: tt.minimum(calls + 1, WARMUP).node}
-    stepped, primed = {**step.updates, **counted}, {**prime.updates, **counted}
-    for (state, copy), following in zip(copies.items(), free, strict=True):
-        choices = (Value(node, (node.size,)) for node in (prime.updates[state], following))
-        stepped[copy], primed[copy] = step.updates[state], tt.where(calls < WARMUP, *choices).node
-    unobserved = Entry(step.inputs, dict.fromkeys(step.outputs, output))
-    return replace(step, updates=stepped), replace(prime, updates=primed), unobserved
+    stepped[calls] = primed[calls] = tt.minimum(calls + 1, WARMUP)
+    for (state, copy), next_state in zip(copies.items(), free, strict=True):
+        stepped[copy], primed[copy] = stepped[state], tt.where(calls < WARMUP, primed[state], next_state)
+    return (
+        tt.entry(tt.inputs_of(step), outputs, stepped),
+        tt.entry(tt.inputs_of(prime), tt.outputs_of(prime), primed),
+        tt.entry(tt.inputs_of(step), dict.fromkeys(outputs, output)),
+    )

@@ -1,25 +1,35 @@
 """Programs: how to build one, evaluate it in float64, and read or write it as ONNX."""
 
+from .adaptive import AdaptiveLayer, make_adaptive, on_master_weights
 from .builder import (
+    Operand,
     Turn,
     Value,
     broadcast_to,
     concatenate,
+    declare,
     entry,
     input,
+    join,
+    lift,
     loop,
+    map_rows,
     matmul,
     maximum,
     minimum,
+    output,
     program,
+    split,
     stack,
     state,
     sum,
     where,
 )
-from .calling import call
+from .calibrate import Calibration, calibrate
+from .calling import call, substitute
 from .choosing import row, switch, with_row
-from .derive import jacobian
+from .derive import gradients, jacobian
+from .entries import Entry, Signal
 from .errors import CheckError, InputError
 from .functions import (
     arccos,
@@ -54,16 +64,30 @@ from .functions import (
     tan,
     tanh,
 )
-from .graph import named
+from .graph import Array, Interval, named
+from .inspection import bounds, evaluator, inputs_of, outputs_of, rewire, states_of, updates_of, variables_of
+from .kalman import Measurement
+from .kalman.covariance import Covariance
 from .lowered.statements import Status
 from .onnx_io import load_model, read_onnx, supported_operations, to_onnx
+from .onnx_io.model_file import metadata_of
 from .programs import Program
 from .randomness import random_signs, random_state, random_uniform
+from .simplify import simplify
 
 __all__ = [
+    "AdaptiveLayer",
+    "Array",
+    "Calibration",
     "CheckError",
+    "Covariance",
+    "Entry",
     "InputError",
+    "Interval",
+    "Measurement",
+    "Operand",
     "Program",
+    "Signal",
     "Status",
     "Turn",
     "Value",
@@ -72,32 +96,46 @@ __all__ = [
     "arctan",
     "arctan2",
     "argmax",
+    "bounds",
     "broadcast_to",
+    "calibrate",
     "call",
     "clip",
     "concatenate",
     "cos",
+    "declare",
     "elu",
     "entry",
     "erf",
+    "evaluator",
     "exp",
     "gelu",
+    "gradients",
     "input",
+    "inputs_of",
     "interp",
     "jacobian",
+    "join",
     "leaky_relu",
+    "lift",
     "load_model",
     "log",
     "log_softmax",
     "logsumexp",
     "loop",
+    "make_adaptive",
+    "map_rows",
     "matmul",
     "max",
     "maximum",
     "mean",
+    "metadata_of",
     "min",
     "minimum",
     "named",
+    "on_master_weights",
+    "output",
+    "outputs_of",
     "prod",
     "program",
     "random_signs",
@@ -105,23 +143,30 @@ __all__ = [
     "random_uniform",
     "read_onnx",
     "relu",
+    "rewire",
     "row",
     "sigmoid",
     "sign",
     "silu",
+    "simplify",
     "sin",
     "softmax",
     "softplus",
+    "split",
     "sqrt",
     "stack",
     "standardize",
     "state",
+    "states_of",
+    "substitute",
     "sum",
     "supported_operations",
     "switch",
     "tan",
     "tanh",
     "to_onnx",
+    "updates_of",
+    "variables_of",
     "where",
     "with_row",
 ]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,10 +15,11 @@ from . import curves
 from . import operations as op
 from .entries import Entry, Signal, variable
 from .errors import InputError
-from .graph import Array, Loop, Node
+from .graph import Array, Interval, Loop, Node, schedule
 from .programs import Program
 
 Operand: TypeAlias = "Value | ArrayLike"
+Outputs: TypeAlias = "Mapping[str, Value] | Mapping[Signal, Value] | Mapping[str | Signal, Value]"
 MOST_UNROLLED_ROWS = 2
 
 
@@ -37,6 +39,32 @@ class Value:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return op.is_constant(self.node)
+
+    @property
+    def is_input(self) -> bool:
+        return self.node.operation is op.VARIABLE and self.signal.role == "input"
+
+    @property
+    def is_selection(self) -> bool:
+        """Whether it only picks elements of inputs and states."""
+        return all(node.operation in (op.VARIABLE, op.TAKE, op.CONCAT) for node in schedule([self.node]))
+
+    @property
+    def signal(self) -> Signal:
+        """The name, range, units and labels of an input or a state."""
+        if self.node.operation is not op.VARIABLE:
+            raise InputError("a computed value has no name or range of its own. Give one made by input() or state().")
+        return self.node.data  # type: ignore[no-any-return]
+
+    @property
+    def range(self) -> Interval:
+        if self.signal.range is None:
+            raise InputError(f"'{self.signal.name}' declares no range. Give it 'low' and 'high'.")
+        return self.signal.range
 
     def rearranged(self, move: Callable[[Array], ArrayLike]) -> Value:
         """Apply any NumPy function that only moves, drops or repeats elements."""
@@ -127,6 +155,19 @@ def lift(operand: Operand) -> Value:
     return operand if isinstance(operand, Value) else Value(op.constant(operand), np.shape(operand))
 
 
+_variables: WeakValueDictionary[Node, Value] = WeakValueDictionary()
+
+
+def variable_value(node: Node) -> Value:
+    """Each input and state has one Value, so that it can be a key."""
+    return _variables.setdefault(node, Value(node, node.data.shape))
+
+
+def declare(signal: Signal) -> Value:
+    """A new input or state, as the signal describes it."""
+    return variable_value(variable(signal))
+
+
 def input(
     name: str,
     shape: int | Sequence[int] = (),
@@ -137,8 +178,7 @@ def input(
     labels: Sequence[str] = (),
 ) -> Value:
     """An input. Values outside its range saturate."""
-    signal = Signal.checked(name, shape, "input", low, high, units, labels)
-    return Value(variable(signal), signal.shape)
+    return declare(Signal.checked(name, shape, "input", low, high, units, labels))
 
 
 def state(
@@ -150,28 +190,44 @@ def state(
     high: ArrayLike | None = None,
 ) -> Value:
     """A value kept between calls. It saturates to its range, which is calibrated if none is given."""
-    signal = Signal.checked(name, shape, "state", low, high, initial=initial)
-    return Value(variable(signal), signal.shape)
+    return declare(Signal.checked(name, shape, "state", low, high, initial=initial))
+
+
+def output(
+    name: str, shape: int | Sequence[int] = (), *, low: ArrayLike, high: ArrayLike, units: str | Sequence[str] = ()
+) -> Signal:
+    """Stands for the name of an output that saturates to this range."""
+    return Signal.checked(name, shape, "output", low, high, units)
 
 
 def entry(
     inputs: Sequence[Value],
-    outputs: Mapping[str, Value] | None = None,
+    outputs: Outputs | None = None,
     updates: Mapping[Value, Operand] | None = None,
     units: Mapping[str, str | Sequence[str]] | None = None,
+    *,
+    target: Value | None = None,
+    outlier: Value | None = None,
 ) -> Entry:
-    """One entry point: its inputs in order, its outputs by name, and the next value of each state that it changes."""
-    signals = {
-        Signal.checked(name, value.shape, "output", units=(units or {}).get(name, ())): value.node
-        for name, value in (outputs or {}).items()
-    }
-    following = {kept.node: lift(value).node for kept, value in (updates or {}).items()}
-    return Entry(tuple(value.node for value in inputs), signals, following)
+    """One entry point: its inputs in order, its outputs by name, and the next value of each state that it changes.
+
+    target: a last input, which is coded like the outputs of `step`.
+    outlier: where any element is 1, the call reports an outlier.
+    """
+    signals = {}
+    for key, value in (outputs or {}).items():
+        if isinstance(key, str):
+            signals[Signal.checked(key, value.shape, "output", units=(units or {}).get(key, ()))] = value.node
+        else:
+            signals[key] = value.node
+    next_states = {kept.node: lift(value).node for kept, value in (updates or {}).items()}
+    optional = (None if value is None else value.node for value in (target, outlier))
+    return Entry(tuple(value.node for value in inputs), signals, next_states, *optional)
 
 
 def program(
     inputs: Sequence[Value],
-    outputs: Mapping[str, Value],
+    outputs: Outputs,
     updates: Mapping[Value, Operand] | None = None,
     units: Mapping[str, str | Sequence[str]] | None = None,
     **other_entries: Entry,
@@ -218,6 +274,22 @@ def concatenate(operands: Sequence[Operand], axis: int = 0) -> Value:
 
 def stack(operands: Sequence[Operand], axis: int = 0) -> Value:
     return combined(lambda arrays: np.stack(arrays, axis), operands)
+
+
+def join(values: Iterable[Value]) -> Value:
+    """All their elements, side by side in one vector."""
+    node = op.concat([value.node for value in values])
+    return Value(node, (node.size,))
+
+
+def split(vector: Value, like: Sequence[Value]) -> list[Value]:
+    """Undoes `join(like)`."""
+    spans = op.spans([value.node for value in like])
+    if vector.size != (size := spans[-1].stop if spans else 0):
+        raise InputError(
+            f"values shaped {[list(value.shape) for value in like]} take {size} values, not {vector.size}."
+        )
+    return [vector.reshape(-1)[span].reshape(*value.shape) for span, value in zip(spans, like, strict=True)]
 
 
 def reduce(build: Callable[[Node, int], Node], x: Value, axis: int | Sequence[int] | None, keepdims: bool) -> Value:

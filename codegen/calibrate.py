@@ -12,6 +12,7 @@ import numpy as np
 from . import operations as op
 from . import sampling
 from .ascent import Gradient, ascended, computing, differentiable, sensitive_points
+from .builder import Value
 from .curves import CURVE
 from .dynamics import Dynamics, OperatingPoints, State, analyse_dynamics
 from .entries import LARGEST_MAGNITUDE, Entry
@@ -97,6 +98,13 @@ class Calibration:
         return any(
             np.any(seen.hull(limits).radius > 1.001 * limits.radius + 1e-6 * seen.magnitude) for limits, seen in pairs
         )
+
+    def limits_of(self, value: Value) -> Interval:
+        return self.range_of(value.node)
+
+    def extremes_of(self, value: Value) -> Interval:
+        """What the search saw, with no margin."""
+        return self.seen[value.node]
 
     def observe(self, node: Node, values: Array) -> None:
         now = Interval(values.min(axis=0), values.max(axis=0))

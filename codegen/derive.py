@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from . import operations as op
-from .builder import Value
+from .builder import Operand, Value, broadcast_to
 from .calling import substituted
 from .errors import InputError
 from .graph import Node, NodeName, dependents, named, schedule
@@ -28,6 +28,12 @@ def jacobian(y: Value, x: Value) -> Value:
     columns = substituted([x.node], numbered)[0].data
     rows = [op.take(op.concat(pull_back(output, constant(seed), sources)), columns) for seed in np.eye(y.size)]
     return Value(op.concat(rows), y.shape + x.shape)
+
+
+def gradients(y: Value, cotangent: Operand, variables: Sequence[Value]) -> list[Value]:
+    """Of sum(cotangent * y), with respect to each input or state, in one backward pass."""
+    nodes = pull_back(y.node, broadcast_to(cotangent, y.shape).node, [variable.node for variable in variables])
+    return [Value(node, variable.shape) for node, variable in zip(nodes, variables, strict=True)]
 
 
 def _sources(node: Node) -> list[Node]:

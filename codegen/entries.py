@@ -89,6 +89,17 @@ def variable(signal: Signal) -> Node:
     return Node(VARIABLE, (), signal.size, signal, label=signal.name)
 
 
+def rewrite(roots: Sequence[Node], rule: Callable[[Node, Node], Node]) -> dict[Node, Node]:
+    """What each node becomes, operands first: rule(the node as it was, the node on its new operands)."""
+    new: dict[Node, Node] = {}
+    for node in schedule(roots):
+        operands = tuple(new[operand] for operand in node.operands)
+        with named(node.label):
+            new[node] = rule(node, node if operands == node.operands else rebuild(node, operands))
+        assert new[node].size == node.size, f"a pass changed the size of {node}"
+    return new
+
+
 @dataclass(frozen=True, eq=False)
 class Entry:
     """One C function. Outputs and updates are all computed from the state as it was before the call."""
@@ -127,13 +138,7 @@ class Entry:
         return Interval(*(np.concatenate(side) for side in zip(*ranges, strict=True)))
 
     def rewritten(self, rule: Callable[[Node, Node], Node]) -> Entry:
-        """Replace each node, operands first, by rule(the node as it was, the node on its new operands)."""
-        new: dict[Node, Node] = {}
-        for node in schedule([*self.arguments, *self.updates, *self.roots]):
-            operands = tuple(new[operand] for operand in node.operands)
-            with named(node.label):
-                new[node] = rule(node, node if operands == node.operands else rebuild(node, operands))
-            assert new[node].size == node.size, f"a pass changed the size of {node}"
+        new = rewrite([*self.arguments, *self.updates, *self.roots], rule)
         return Entry(
             tuple(new[node] for node in self.inputs),
             {signal: new[node] for signal, node in self.outputs.items()},

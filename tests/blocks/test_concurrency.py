@@ -10,12 +10,8 @@ from support import STRICT, needs
 
 import trimtab.codegen as tt
 from trimtab.blocks import Momentum
-from trimtab.blocks.learnable import make_learnable
 from trimtab.blocks.learner import learning_entry
-from trimtab.codegen import Program, Value
-from trimtab.codegen.calibrate import calibrate
-from trimtab.codegen.entries import Entry
-from trimtab.codegen.operations import DENSE
+from trimtab.codegen import Program
 from trimtab.pipeline import compile_model
 from trimtab.runtime import cross_compiler, host_compiler
 from trimtab.runtime.emulator import RAM, STACK_TOP
@@ -29,12 +25,10 @@ def built(target, **options):
     """A model with memory whose every `learn` moves the weights. Like an MPC, its `step` also reads them directly."""
     u, last = tt.input("u", 2, low=-1, high=1), tt.state("last", 2, low=-1, high=1)
     model = tt.program([u], {"y": tt.concatenate([u, last]) @ np.array([[0.3], [-0.2], [0.4], [0.1]])}, {last: u})
-    calibration = calibrate(model)
-    network = make_learnable(model, calibration, [node for node in model.step.nodes if node.operation is DENSE])
-    learn = learning_entry(network, calibration, Momentum(), guard=None)
-    (signal,) = network.step.outputs
-    both = network.predicted + 0.1 * tt.sum(Value(network.weights[0], (5,)))
-    step = Entry(network.step.inputs, {signal: both.node}, network.step.updates)
+    step, (layer,) = tt.make_adaptive(model, tt.calibrate(model))
+    learn = learning_entry(step, [layer], Momentum(), guard=None)
+    ((signal, predicted),) = tt.outputs_of(step).items()
+    step = tt.entry([u], {signal: predicted + 0.1 * tt.sum(layer.weights)}, {last: u})
     return compile_model(Program({"step": step, "learn": learn}), target=target, **options)
 
 

@@ -11,8 +11,8 @@ from support import ROOT, mlp, samples
 
 import trimtab.codegen as tt
 from trimtab import blocks
-from trimtab.blocks import learnable, learner
-from trimtab.codegen import InputError, Status
+from trimtab.blocks import learner
+from trimtab.codegen import InputError, Status, adaptive
 from trimtab.codegen.conversion.covariance import weight_filter
 from trimtab.codegen.kalman import fixed, floating
 from trimtab.codegen.lowered import blob as blobs
@@ -201,8 +201,8 @@ def test_what_cannot_be_carried_is_refused(released):
 
 @pytest.mark.parametrize("name", ["learner1", "momentum_int"])
 def test_a_released_folder_gives_its_learned_model_after_the_units_change(released, name, monkeypatch):
-    natural_range = learnable._natural_range
-    monkeypatch.setattr(learnable, "_natural_range", lambda *given: natural_range(*given).widened(1.3))
+    natural_range = adaptive._natural_range
+    monkeypatch.setattr(adaptive, "_natural_range", lambda *given: natural_range(*given).widened(1.3))
     old, blob = released(name)
     _, run = open_session(old.learned_model(blob))
     from_onnx = np.array([run({"x": row[None]})["y"][0] for row in points(old)])

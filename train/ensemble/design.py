@@ -10,9 +10,9 @@ from typing import get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...blocks.arguments import range_of
 from ...blocks.ensembles import ensemble
 from ...blocks.plant_model import PlantModel
-from ...blocks.tracker import input_range
 from ...codegen import CheckError, InputError, Program, Value
 from ...codegen.builder import lift
 from ...codegen.graph import Array, Interval
@@ -79,7 +79,9 @@ class EnsembleDesigner:
             condition = condition_of(family, condition)
             family = modes_of(family, task)
         condition = lift([]) if condition is None else condition
-        envelope = input_range(condition, "condition") if condition.size else Interval(np.zeros(0), np.zeros(0))
+        envelope = (
+            range_of(condition, "condition", vector=False) if condition.size else Interval(np.zeros(0), np.zeros(0))
+        )
         rows = _grid(envelope) if conditions is None else np.asarray(conditions, np.float64)
         rows = rows[:, None] if rows.ndim == 1 and condition.size == 1 else rows
         if rows.shape[1:] != (condition.size,) or not len(rows):
