@@ -14,7 +14,7 @@ from .entries import Entry, Signal, variable
 from .graph import Array, Interval, Node
 from .reference import Evaluator
 
-MAX_PROBED_INPUTS = 1024
+MAX_JACOBIAN = 2**21  # elements
 
 
 def computing(entry: Entry, nodes: Iterable[Node]) -> Entry:
@@ -80,7 +80,7 @@ def sensitive_points(entry: Entry, box: Interval, state: Mapping[Node, Array], r
     bends = [node for node in entry.nodes if node.operation in (CURVE, op.MAXIMUM, op.MINIMUM)]
     groups = [[node.operands[0] for node in nodes if node.operands[0] in affine] for nodes in (layers, bends)]
     starts = np.vstack([box.middle, np.clip(0, *box), box.middle + box.radius * rng.uniform(-1, 1, (6, len(box.low)))])
-    found = [_nearest_zero(entry, nodes, box, starts, state) for nodes in groups if len(box.low) <= MAX_PROBED_INPUTS]
+    found = [_nearest_zero(entry, nodes, box, starts, state) for nodes in groups]
     return np.unique(np.vstack([starts[:2], *found]).round(12), axis=0).clip(*box)
 
 
@@ -88,7 +88,7 @@ def _nearest_zero(
     entry: Entry, nodes: Sequence[Node], box: Interval, starts: Array, state: Mapping[Node, Array]
 ) -> Array:
     """Projected least squares on affine values, from each start."""
-    if not nodes:
+    if not nodes or len(box.low) * sum(node.size for node in (*entry.inputs, *nodes)) > MAX_JACOBIAN:
         return starts[:0]
     probes = box.middle + np.vstack([0 * box.radius, np.diag(box.radius)])
     values = Evaluator(computing(entry, dict.fromkeys(nodes)))(probes, state)[0]

@@ -325,11 +325,11 @@ class _Search:
         if not len(goals):
             return pools[0][:0]
         objective, weights = op.concat(nodes), self._weights()
-        starts = [self._leaders(objective, pool)[goals] for pool in pools]
+        goals = self.rng.permutation(goals)[: self.ascents]
+        starts = [pool[self._leaders(objective, pool)[goals]] for pool in pools]
         starts += [pools[k % 2][self.rng.integers(len(pools[k % 2]), size=len(goals))] for k in range(STARTS - 2)]
-        order = self.rng.permutation(len(goals))
-        lanes = np.concatenate([order + k * len(goals) for k in range(STARTS)])[: self.ascents]
-        points = np.vstack(starts)
+        points = np.vstack(starts)[: self.ascents]
+        lanes = np.arange(len(points))
         gradient = Gradient(self.entry, objective, weights)
         reached = []
         at_once = np.clip(CACHED_VALUES / objective.size, 16, self.chunk)
@@ -352,7 +352,7 @@ class _Search:
         return np.array([sound.low < near.low, sound.high > near.high])
 
     def _leaders(self, objective: Node, pool: Array) -> Array:
-        """The point of the pool at which each element is least, and then those at which each is greatest."""
+        """The row of the pool at which each element is least, and then those at which each is greatest."""
         evaluate = Evaluator(computing(self.entry, [objective]))
         best = np.full(2 * objective.size, -np.inf)
         leaders = np.zeros(2 * objective.size, np.int64)
@@ -361,4 +361,4 @@ class _Search:
             signed = np.hstack([-values, values])
             leaders = np.where(signed.max(axis=0) > best, start + signed.argmax(axis=0), leaders)
             best = np.maximum(best, signed.max(axis=0))
-        return np.asarray(pool[leaders])
+        return leaders
