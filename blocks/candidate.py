@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..codegen import Value, clip, declare, maximum, substitute, where
+from ..codegen import Value, clip, declare, maximum, named, substitute, where
 from .evidence import Evidence
 from .learnable import Learnable
 from .lesson import Steps
@@ -32,7 +32,8 @@ class Candidate:
     def vetted(self, steps: Steps, residual: Value) -> tuple[list[Value], dict[Value, Value]]:
         """From the candidate's steps and its residual: how the weights in use change, and the next memory."""
         evidence = self._evidence
-        wins = evidence.rival_wins(residual)
+        with named("contest"):
+            wins = evidence.rival_wins(residual)
         dropped = maximum(wins, evidence.at_rest)
         changes, memory = [], dict(evidence.updates)
         descents = self.network.changes(steps.against_offset) if steps.against_offset else None

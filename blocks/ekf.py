@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..codegen import Array, Covariance, InputError, Measurement, Value, concatenate, lift, split, switch, where
+from ..codegen import Array, Covariance, InputError, Measurement, Value, concatenate, lift, named, split, switch, where
 from .learnable import Learnable
 from .learner import Learner
 from .lesson import Lesson, Steps
@@ -68,18 +68,17 @@ class Ekf(Learner):
         covariance = Covariance(settings)
         # Scaling both a row and its innovation by the trust is the same as raising that sample's noise.
         trust, error = lesson.trust, lesson.trusted_error
-        if lesson.evidence:
-            trust, error = (where(lesson.evidence.excited, value, 0.0) for value in (trust, error))
-        jacobian = concatenate(
-            [piece for unit in np.diag(1 / lesson.noise) for piece in lesson.gradients(trust * unit)]
-        )
-        correction, factors = covariance.updated(jacobian, error / lesson.noise)
-        steps = split(correction, weights)
-        return Steps(
-            steps,
-            {covariance.factors: factors},
-            _descent(lesson, lesson.evidence.offset_share) if lesson.evidence else (),
-        )
+        with named("jacobian"):
+            if lesson.evidence:
+                trust, error = (where(lesson.evidence.excited, value, 0.0) for value in (trust, error))
+            pieces = [piece for unit in np.diag(1 / lesson.noise) for piece in lesson.gradients(trust * unit)]
+            jacobian, innovations = concatenate(pieces), error / lesson.noise
+        with named("kalman update"):
+            correction, factors = covariance.updated(jacobian, innovations)
+            steps = split(correction, weights)
+        with named("offset descent"):
+            descent = _descent(lesson, lesson.evidence.offset_share) if lesson.evidence else ()
+        return Steps(steps, {covariance.factors: factors}, descent)
 
 
 def _descent(lesson: Lesson, share: Value) -> list[Value]:

@@ -108,25 +108,33 @@ def learning_updates(
 
     evidence = candidate = None
     if guard and learner.needs_evidence(network):
+        with named("forward pass"):
+            residual = (target - network.predicted) / widths
         with named("evidence"):
             box = network.box
             position = (join(network.given) - box.middle) / np.where(box.radius > 0, box.radius, np.inf)
-            evidence = Evidence(position, (target - network.predicted) / widths, noise / widths, guard)
+            evidence = Evidence(position, residual, noise / widths, guard)
+        with named("candidate forward pass"):
             candidate = Candidate(network, evidence)
     trained = candidate.network if candidate else network
 
-    with named("update"):
+    with named("candidate forward pass" if candidate else "forward pass"):
+        error = target - trained.predicted
+        residual = error / widths
+    with named("outlier weighting"):
         # Huber weighting. A lasting change raises the mean by a third with each sample, and so is soon believed.
         mean = learner_state("(mean error)", len(noise), noise, widths, np.maximum(FIRST_MEAN_ERROR * widths, noise))
-        error, limit = target - trained.predicted, WILD * mean
+        limit = WILD * mean
         trusted = clip(error, -limit, limit)
         trust = clip(limit / maximum(abs(error), limit), 0.0, 1.0)
+    with named("gradient"):
         steps = learner.steps(Lesson(trained, target, noise, trust, trusted, evidence))
-        changes, memory = candidate.vetted(steps, error / widths) if candidate else (network.changes(steps.layers), {})
+    with named("weight update"):
+        changes, memory = candidate.vetted(steps, residual) if candidate else (network.changes(steps.layers), {})
 
         updates = steps.memory | memory
-        updates |= {state: state.reshape(-1) + change for state, change in zip(network.weights, changes, strict=True)}
         updates[mean] = maximum(mean + (abs(trusted) - mean) / RECENT_SAMPLES, noise)
+        updates |= {state: state.reshape(-1) + change for state, change in zip(network.weights, changes, strict=True)}
         outlier = abs(error) > limit
     results = substitute([*updates.values(), outlier], candidate.weights if candidate else {})
     *next_states, outlier = tt.on_master_weights(results)

@@ -27,8 +27,8 @@ class Layers:
         self._first_arithmetic: str | None = None
         self._scope_layers: dict[str, str] = {}
         nodes = [node for entry in program.signal_entries.values() for node in entry.nodes]
-        with_dense = {node.label for node in nodes if node.operation in _DENSE}
-        self._scoped = {node for node in nodes if _is_named_arithmetic(node) and node.label not in with_dense}
+        self._with_dense = {node.label for node in nodes if node.operation in _DENSE}
+        self._scoped = {node for node in nodes if _is_named_arithmetic(node) and node.label not in self._with_dense}
         for entry in program.entries.values():
             for node in entry.nodes:
                 self._names.setdefault(node, self._names.get(node) or self._assign(node))
@@ -54,7 +54,8 @@ class Layers:
             return max(upstream, key=self._rank.__getitem__)
         if not node.operands or node.operation in _MOVES:
             return None
-        self._first_arithmetic = self._first_arithmetic or self._start(node.label or "arithmetic")
+        label = "" if node.label in self._with_dense else node.label  # which is the dense layer's to take
+        self._first_arithmetic = self._first_arithmetic or self._start(label or "arithmetic")
         return self._first_arithmetic
 
     def _start(self, label: str) -> str:

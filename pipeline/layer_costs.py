@@ -74,7 +74,7 @@ def _owner_of(source: str, name: str, labels: Sequence[str]) -> Callable[[int], 
     by_comment = {f"/* {comment(label)} */": label for label in labels}
     starts, owners, lines = [0], list[str | None]([None]), source.splitlines()
     for number, line in enumerate(lines, 1):
-        if re.match(rf"static void {name}_layer_|{name}_status {name}_step\(|}}", line):
+        if re.match(rf"static void {name}_step_|{name}_status {name}_step\(|}}", line):
             starts.append(number + (line[0] == "}"))
             owners.append(None if line[0] == "}" else by_comment.get(lines[number - 2], INPUTS))
     return lambda line: owners[bisect_right(starts, line) - 1]

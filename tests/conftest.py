@@ -22,6 +22,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-tools", action="store_true", help="fail a test that would skip for want of a tool")
+    parser.addoption("--update-golden", action="store_true", help="accept the present C into tests/golden")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -65,7 +65,7 @@ class ElementPrinter:
             self.unit.target.has_dsp
             and bool(saturations)
             and all(map(_power_of_two_limits, saturations))
-            and not any(expr.op in ("clamp", "minimum") for expr in parts)
+            and not any(expr.op in ("clamp", "confine", "minimum") for expr in parts)
         )
         self._uses = Counter(operand for expr in parts for operand in expr.operands)
         self._rows: dict[Expr, str] = {}

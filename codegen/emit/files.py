@@ -7,8 +7,9 @@ from typing import Any
 
 from ...firmware_templates import render
 from ..lowered.statements import Lowered, Port, Status
+from ..names import Namer, identifier
 from .functions import FunctionPrinter, signature
-from .text import C_TYPES, Namer, comment, identifier
+from .text import C_TYPES, comment
 from .unit import Unit
 
 MOST_AVR_TABLE_BYTES = 60_000  # its pointers reach 64 KB, which vectors and other tables share

@@ -1,12 +1,14 @@
-"""Prints lowered functions as C: one static function for each layer, called in turn."""
+"""Prints lowered functions as C: one static function for each layer or stage, called in turn."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
 from ...firmware_templates import render
 from ..graph import schedule
+from ..layers import INPUTS
 from ..lowered.loops import is_idle
 from ..lowered.statements import (
     Acquire,
@@ -32,7 +34,9 @@ from .unit import Unit
 
 MOST_PAIRED_CHECKS = 128  # inputs; each pair takes 12 bytes of code
 UNROLLED_OPERATIONS = 48  # in one turn of a loop over elements
-_INLINED = Require | Unfrozen | Publish | Acquire
+FEWEST_UNROLLED_IN_LEARNING = 8  # elements; a learner's many short loops take little of its time, and most of its code
+_INLINED = Require | Unfrozen | Publish | Acquire | KalmanUpdate | KalmanPredict
+_OWN_ENTRIES = ("step", "learn", "refresh", "predict", "update")  # no helper's name starts with one of these
 
 
 def declaration(prefix: str, function: Function, buffer: Buffer) -> str:
@@ -61,6 +65,7 @@ class FunctionPrinter:
     def __init__(self, unit: Unit, function: Function) -> None:
         self.unit, self.function, self.prefix = unit, function, unit.prefix
         self.scope = Scope(unit, function)
+        self._parts = Counter[tuple[str, str]]()  # how many functions each layer has had so far
 
     def define(self) -> None:
         function, body = self.function, []
@@ -95,11 +100,11 @@ class FunctionPrinter:
         return [name for name in known if name in used]
 
     def _by_layer(self, statements: Sequence[Statement], here: str) -> list[str]:
-        """Calls of a function for each layer, but for the one that this code is in, and for what may return."""
+        """Calls of a function for each layer, but for the one that this code is in, copies of inputs, and guards."""
         lines, needed = [], [statement for statement in statements if not is_idle(statement, self.function.places)]
         for (label, inline), group in groupby(needed, lambda s: (s.label, isinstance(s, _INLINED))):
             members = list(group)
-            lines += self._block(members) if inline or label == here else [self._layer(label, members)]
+            lines += self._block(members) if inline or label in (here, INPUTS) else [self._layer(label, members)]
         return lines
 
     def _layer(self, label: str, statements: Sequence[Statement]) -> str:
@@ -107,7 +112,11 @@ class FunctionPrinter:
         body, used = self._block(statements), self.scope.used
         self.scope = outer
         outer.used |= used
-        name = self.unit.name("layer", label)
+        kept = all(isinstance(s, Assign) and s.target.buffer.kind in ("state", "result") for s in statements)
+        role = label, "_store" * (kept and (label, "") in self._parts)
+        self._parts[role] += 1
+        kind = "entry_" * (self.function.name not in _OWN_ENTRIES) + self.function.name
+        name = self.unit.name(kind, label, role[1] + f"_part_{self._parts[role]}" * (self._parts[role] > 1))
         return f"{name}({', '.join(self._helper(name, 'static', body, used, comment(label)))});"
 
     def _block(self, statements: Sequence[Statement]) -> list[str]:
@@ -118,7 +127,7 @@ class FunctionPrinter:
             case Assign():
                 return self._assign(statement)
             case Dense():
-                return self._dense(statement)
+                return [*_described(statement), *self._dense(statement)]
             case Repeat(label, counter, count, body):
                 lines = self._counted(counter, count, self._by_layer(body, label))
                 self.scope.used.discard(counter)
@@ -184,6 +193,8 @@ class FunctionPrinter:
         nest, printer = loop.nest, ElementPrinter(self.scope, loop, assign.value)
         operations = 2 + sum(expr.op != "literal" for expr in schedule([assign.value]))
         destination = printer.destination(target)
+        if self.function.name == "learn" and assign.value.size < FEWEST_UNROLLED_IN_LEARNING:
+            operations = UNROLLED_OPERATIONS
         if assign.reduce:
             kind, start, combined = self._reduction(assign, printer.text)
             turn = self._loop("j", nest.width, operations, [*printer.lines, f"total = {combined};"])
@@ -251,6 +262,24 @@ class FunctionPrinter:
             finish=f"{finish}({''.join(f'{argument}, ' for argument in arguments)}",
         )
         return self._watched(printer, text.splitlines())
+
+
+def _described(dense: Dense) -> list[str]:
+    """A comment with the layer's shapes, arithmetic and scales, and the layout of its weights."""
+    product, plan, formats = dense.product, dense.product.plan, dense.product.kernel.formats
+    curves = dict.fromkeys(f", then {expr.data.name}" for expr in schedule([dense.value]) if expr.op == "lookup")
+    group = product.kernel.stored_group(product.source.size)
+    lines = [
+        f"Dense, {product.source.size} -> {dense.target.size}{comment(''.join(curves))}. {formats.values} values times "
+        f"{'learned ' * (product.weights.kind == 'banked')}{formats.weights} weights"
+        f"{f', shifted right by {formats.shift}' * bool(formats.shift)}, summed in {formats.sums}.",
+        f"Rows lie in blocks of {plan.rows}: {'the biases, then ' * plan.bias_first}the weights, {group} from each row "
+        "in turn.",
+    ]
+    if product.scales:
+        inputs, sums = (" to ".join(dict.fromkeys(f"{end:.3g}" for end in ends)) for ends in product.scales)
+        lines.insert(1, f"One code of an input stands for {inputs}, and one of a sum for {sums}.")
+    return ("/* " + "\n * ".join(lines) + " */").splitlines()
 
 
 def _stored(destination: str, text: str, buffer: Buffer) -> str:

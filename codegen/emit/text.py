@@ -1,4 +1,4 @@
-"""Users' names and numbers as C text. Nothing a name holds can end a comment or clash with another name."""
+"""Users' names and numbers as C text. Nothing a name holds can end a comment."""
 
 from __future__ import annotations
 
@@ -10,12 +10,9 @@ import numpy as np
 
 from ..errors import InputError
 from ..graph import Array
+from ..names import identifier
 
 C_TYPES = {name: f"{name}_t" for name in ("int8", "int16", "int32", "uint16", "uint32")} | {"float32": "float"}
-
-
-def identifier(text: str) -> str:
-    return "_".join(re.findall(r"[A-Za-z0-9]+", text))[:40].strip("_")
 
 
 def prefix_from(text: str) -> str:
@@ -38,21 +35,6 @@ def comment(text: str) -> str:
     """Printable ASCII with no comment mark, trigraph or line splice."""
     plain = "".join(c if " " <= c <= "~" and c != "\\" else f"<U+{ord(c):04X}>" for c in text[:200])
     return re.sub(r"(?<=[*/?])(?=[*/?])", " ", plain)
-
-
-class Namer:
-    """Hands out identifiers that are each used once."""
-
-    def __init__(self, *taken: str) -> None:
-        self._taken = set(taken)
-
-    def __call__(self, wanted: str) -> str:
-        name, copies = wanted, 1
-        while name in self._taken:
-            copies += 1
-            name = f"{wanted}_{copies}"
-        self._taken.add(name)
-        return name
 
 
 def number(value: float | np.number, real: bool) -> str:

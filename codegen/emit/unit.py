@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from ..lowered.constants import Constants, content_of
 from ..lowered.statements import Buffer, Lowered
+from ..names import Namer, identifier
 from ..targets import TARGETS
-from .text import C_TYPES, Namer, identifier, initializer
+from .text import C_TYPES, initializer
 
 
 @dataclass(frozen=True)
@@ -23,18 +24,18 @@ class Unit:
     def __init__(self, lowered: Lowered, prefix: str) -> None:
         self.lowered, self.prefix, self.target = lowered, prefix, TARGETS[lowered.target]
         self.constants = Constants(lowered)
-        self._lowered_tables = set(map(content_of, self.constants.tables))
+        self._table_names = {content_of(table): table.name for table in self.constants.tables}
         self.functions: list[str] = []
         self.helpers: set[str] = set()
         self.step_macros: dict[tuple[str, int], str] = {}  # by kernel and rows
         self.layer_kernels: dict[tuple[object, ...], tuple[str, str]] = {}  # by plan, shape and types: name and text
         self.tables: dict[tuple[str, bytes], Table] = {}
         self.longest_loop = 0
-        self._namer = Namer()
+        self._namer = Namer(*(f"{prefix}_{name}" for name in lowered.functions))
 
-    def name(self, kind: str, label: str) -> str:
-        """The kind keeps these apart from the interface's names and the helpers'."""
-        return self._namer(f"{self.prefix}_{kind}_{identifier(label) or 'unnamed'}")
+    def name(self, kind: str, label: str, suffix: str = "") -> str:
+        """The kind keeps these apart from the helpers' names."""
+        return self._namer(f"{self.prefix}_{kind}_{identifier(label) or 'unnamed'}{suffix}")
 
     def macro(self, name: str) -> str:
         self.helpers.add(name)
@@ -48,8 +49,8 @@ class Unit:
         """The C name of a table."""
         key = content_of(table)
         assert table.data is not None
-        assert key in self._lowered_tables, f"'{table.name}' would be neither counted nor verified"
+        assert key in self._table_names, f"'{table.name}' would be neither counted nor verified"
         if key not in self.tables:
-            name = self.name("table", table.name)
+            name = self.name("table", self._table_names[key])
             self.tables[key] = Table(name, C_TYPES[key[0]], table.size, initializer(table.data), key[0] == "int16")
         return self.tables[key].name

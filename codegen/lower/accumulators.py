@@ -26,7 +26,7 @@ def fixed_sum(lowering: Lowering, node: Node, increment: Linear, scale: Array) -
     code, _ = accumulate(summands, constant, scale / 2.0**finer, flexible=False)
     code = apply("saturate", code, -(2**INCREMENT_BITS), 2**INCREMENT_BITS - 1)
     if finer.any():
-        remainder = lowering.context.remainder("int32", node.size)
+        remainder = lowering.context.remainder(node, "int32")
         anything = Interval(np.array(-INT32_MAX - 1), np.array(INT32_MAX))
         code = apply("add", code, apply("and", load(remainder, anything), 2**finer - 1))
         lowering.writer.store(lowering.layer(node), remainder, code)
@@ -54,7 +54,7 @@ def float_sum(lowering: Lowering, node: Node, increment: Expr, *values: Expr) ->
     if not values:
         return increment
     writer, label = lowering.writer, lowering.layer(node)
-    remainder = lowering.context.remainder("float32", node.size)
+    remainder = lowering.context.remainder(node, "float32")
     total, *terms = (apply("multiply", value, factor) for value, factor in zip(values, node.data, strict=True))
     small = apply("add", increment, load(remainder, None))
     for term in terms:

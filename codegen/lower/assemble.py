@@ -13,6 +13,7 @@ from ..layers import INPUTS, OUTPUTS
 from ..lowered.scalar import INT32_MAX, apply
 from ..lowered.statements import WEIGHTS, Buffer, Call, Expr, Function, Lowered, Port, Publish, Ref, Require, Unfrozen
 from ..operations import DENSE, spans
+from ..stages import stages_of
 from ..targets import Target
 from . import indexed, learned, ports
 from .context import Analysis, Context
@@ -60,9 +61,9 @@ class _Assembler:
         self.functions: dict[str, Function] = {}
         self._refresh: Function | None = None
         self._frozen = Buffer("frozen", "int32", 1, "state").whole
-        for number, state in enumerate(self.program.states):
-            held = self._state_format(state)
-            buffer = Buffer(f"{state.data.role}_{number}", held.dtype, state.size, "state", signal=state.data.name)
+        for state in self.program.states:
+            held, member = self._state_format(state), context.member(state.data.role, state.data.name)
+            buffer = Buffer(member, held.dtype, state.size, "state", signal=state.data.name)
             context.states[state] = buffer.whole, held
         self.sharing = Sharing(context, favour_size)
 
@@ -101,6 +102,9 @@ class _Assembler:
         # An estimate that is also an output is better converted twice than rounded on the way through a temporary.
         roots = list(dict.fromkeys(entry.roots)) if entry.adapts else entry.roots
         lowering = self._lowering(writer, roots, learning=entry.adapts)
+        if entry.adapts:
+            model = {node.label for other in self.program.signal_entries.values() for node in other.nodes}
+            lowering.stages = stages_of(entry, model, name)
         if any(state.data.role == "weights" for state in entry.updates):
             writer.body.append(Unfrozen(INPUTS, self._frozen))
         if name != "step" and entry.inputs == self.program.step.inputs:
@@ -133,11 +137,15 @@ class _Assembler:
             if update in lowering.in_place:
                 row_writes.append(indexed.later_write(lowering, update, ref, held))
             elif state.data.role != "covariance":  # which its kernel has updated in place
-                writes.append((lowering.layer(update), ref, lowering.convert(update, held)))
+                label = f"store {'weights' if state.data.role == 'weights' else 'state'}"
+                writes.append((label if entry.adapts else lowering.layer(update), ref, lowering.convert(update, held)))
         if entry.outlier:
             size = entry.outlier.size
             truth = Format("int32", np.ones(size), np.zeros(size), Interval(np.zeros(size), np.ones(size)))
-            writer.spill(lowering.layer(entry.outlier), apply("outlier", lowering.convert(entry.outlier, truth)))
+            flag = apply("outlier", lowering.convert(entry.outlier, truth))
+            writer.stage = "flag outliers" * entry.adapts
+            writer.spill(lowering.layer(entry.outlier), flag)
+        writer.stage = ""
         writer.commit(writes)
         for write in row_writes:
             write()
@@ -150,7 +158,7 @@ class _Assembler:
         self.functions.update(
             {encoder: ports.encoder(encoder, edge) for encoder, edge in zip(encoders, edges, strict=True)}
         )
-        self.functions[name] = writer.finish(parameters)
+        self.functions[name] = writer.finish(parameters, largest_first=entry.learns)
         if outputs and decoder:
             self.functions[decoder] = ports.decoder(decoder, outputs)
 
@@ -178,7 +186,7 @@ class _Assembler:
         held = Format(dtype, np.hstack([p.scale for p in pieces]), np.hstack([p.offset for p in pieces]), None)
         values = Interval(*np.hstack([signal.range or self.limits(node) for signal, node in entry.outputs.items()]))
         placed = zip(nodes, spans(nodes), pieces, strict=True)
-        writes = [(lowering.layer(node), out.at(positions), piece.code) for node, positions, piece in placed]
+        writes = [(OUTPUTS if entry.adapts else lowering.layer(n), out.at(span), p.code) for n, span, p in placed]
         error = np.hstack([ports.decoded_error(piece) for piece in pieces])
         return replace(ports.port(list(entry.outputs), held, values), error=error), writes
 
@@ -204,13 +212,14 @@ class _Assembler:
             packings = [packing for layer in self.context.packings.values() for packing in layer]
             lowering = self._lowering(writer, [packing.value for packing in packings], learning=True)
             lowering.prepare()
-            for ref, value, flips in packings:
+            for writer.stage, ref, value, flips in packings:
                 held = Format.real(ref.size)
                 if ref.buffer.dtype != "float32":
                     top = np.full(ref.size, np.iinfo(ref.buffer.dtype).max - 1)
                     held = held._replace(dtype=ref.buffer.dtype, limits=Interval(-top, top))
                 code = lowering.convert(value, held)
-                writer.store("weights", ref, code if flips is None else apply("flip16", code, flips.ravel()))
+                writer.store(writer.stage, ref, code if flips is None else apply("flip16", code, flips.ravel()))
+            writer.stage = ""
             self.sharing.store_copies(writer, WEIGHTS)
             self._refresh = writer.finish([])
         return Publish("publish", self._refresh)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -27,7 +27,7 @@ class Lowering(ABC):
         self.context, self.writer, self.adapts = context, writer, adapts
         self.optional: Ref | None = None  # the arguments that may be missing
         self.layer = context.analysis.layers.of
-        self.limits = context.analysis.calibration.range_of
+        self.stages: Mapping[Node, str] = {}  # of a learner's or a filter's nodes, in order
         self.held: dict[Node, Coded] = {}
         self.arriving: dict[Node, Coded] = {}  # arguments and states that need work before they can be used
         self.kept_as: dict[Node, Format] = {}  # the updates of states and of loops
@@ -65,6 +65,9 @@ class Lowering(ABC):
     def case(self, switch: Node, number: int) -> AbstractContextManager[None]:
         """Stand inside one case of a switch, with all that only it needs in memory."""
 
+    def limits(self, node: Node) -> Interval:
+        return self.context.analysis.calibration.range_of(node)
+
     def value(self, node: Node, want: Want) -> Coded:
         if node in self.held or node.operation in (op.TAKE, op.CONCAT):
             return self.fit(self.hold(node, want), node, want)
@@ -94,7 +97,7 @@ class Lowering(ABC):
         codes = [piece.code for piece in pieces]
         ref = self.writer.scratch("float32" if codes[0].real else want.dtype, node.size)
         for piece, code, span in zip(node.operands, codes, op.spans(node.operands), strict=True):
-            self.writer.store(self.layer(piece), ref.at(span), code)
+            self.writer.store(self.layer(piece if piece.operands else node), ref.at(span), code)
         bounds = codes[0].bounds and Interval(*np.hstack([code.range for code in codes]))
         code = load(ref, bounds).off_by(np.hstack([np.broadcast_to(code.error, code.size) for code in codes]))
         return Coded(code, np.hstack([p.scale for p in pieces]), np.hstack([p.offset for p in pieces]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Set
 from dataclasses import replace
 from functools import cached_property
@@ -13,12 +14,13 @@ from .. import operations as op
 from ..accumulators import with_accumulators
 from ..calibrate import Calibration, repeats
 from ..curves import CURVE
-from ..graph import Array, Node, users_of
+from ..graph import Array, Node, schedule, users_of
 from ..kernels import Formats, Plan, Shape
 from ..layers import Layers
 from ..limits import FINE_NOISE
 from ..linear_forms import Carriers, with_choices_outside
-from ..lowered.statements import Buffer, Product, Ref, Rounding
+from ..lowered.statements import WEIGHTS, Buffer, Product, Ref, Rounding
+from ..names import Namer, identifier
 from ..programs import Program
 from ..targets import Target, kernel_named
 from ..whole import integer_nodes
@@ -72,6 +74,7 @@ def _carriers(program: Program, calibration: Calibration) -> Carriers:
 class Packing(NamedTuple):
     """Part of a learned layer's working copy: `value` is computed from the master weights, and stored in `ref`."""
 
+    layer: str
     ref: Ref
     value: Node
     flips: Array | None = None
@@ -91,7 +94,8 @@ class Context:
         self.packings: dict[Node, list[Packing]] = {}
         self.roundings: dict[str, Rounding] = {}
         self._weight_formats = weight_formats
-        self._remainders = 0
+        arenas = (f"{entry}_{dtype}" for entry in analysis.program.entries for dtype in ("int16", "int32", "float32"))
+        self._members = Namer(f"{WEIGHTS}_banks", *arenas)
         self._constants: dict[tuple[str, bytes], Buffer] = {}
         self._plans = self._plan(favour_size)
 
@@ -132,10 +136,19 @@ class Context:
         data = np.ravel(values).astype(dtype)
         return self._constants.setdefault((dtype, data.tobytes()), Buffer(name, dtype, data.size, "constant", data))
 
-    def remainder(self, dtype: str, size: int) -> Ref:
+    def member(self, role: str, name: str) -> str:
+        """A name in the C's state. It starts with the role, and so is never a keyword or a macro."""
+        if role == "learner" and (numbered := re.fullmatch(r"\((.+) (\d+)\)", name)):  # memory for one layer's weights
+            layers = (s.data.name for s in self.states if s.data.name.startswith(f"weights {numbered[2]} of "))
+            name = f"{numbered[1]} {next(layers, numbered[2])}"
+        own = re.sub(rf"\bweights( \d+)? of |^\(?{role}\)?$", "", name)  # such as "weights 0 of fc1"
+        return self._members(f"{role}_{identifier(own)}".rstrip("_"))
+
+    def remainder(self, node: Node, dtype: str) -> Ref:
         """State for what a sum leaves over."""
-        self._remainders += 1
-        return Buffer(f"remainder_{self._remainders}", dtype, size, "state").whole
+        states = (term for term in schedule(node.operands[1:]) if term in self.states)
+        name = next((state.data.name for state in states), self.analysis.layers.of(node))
+        return Buffer(self.member("remainder", name), dtype, node.size, "state").whole
 
     def loop_grid(self, node: Node) -> tuple[Array, int]:
         """The scale of a value in an accumulator's loop, and its largest code: a sum of such values has to fit."""
@@ -154,14 +167,14 @@ class Context:
 
     def learned_product(self, node: Node, source: Ref, weights: Node, bias: Node) -> Product:
         """A dense layer whose weights lie in RAM, refreshed from the given values whenever learning moves them."""
-        plan, number = self._plans[node, source.buffer.dtype], [*self.packings, node].index(node)
+        plan, name = self._plans[node, source.buffer.dtype], self.analysis.layers.of(node)
         kernel = kernel_named(plan.kernel_name)
         positions, length = kernel.layout(plan, node.size, source.size)
-        stored = Buffer(f"weights{number}", kernel.formats.weights, length, "banked")
-        stored_bias = Buffer(f"bias{number}", kernel.formats.sums, node.size, "banked")
+        stored = Buffer(self.member("working_weights", name), kernel.formats.weights, length, "banked")
+        stored_bias = Buffer(self.member("working_bias", name), kernel.formats.sums, node.size, "banked")
         self.packings[node] = [
-            Packing(Ref(stored, positions.ravel()), weights, kernel.flips(plan, node.size, source.size)),
-            Packing(stored_bias.whole, bias),
+            Packing(name, Ref(stored, positions.ravel()), weights, kernel.flips(plan, node.size, source.size)),
+            Packing(name, stored_bias.whole, bias),
         ]
         return Product(source, stored, stored_bias, plan)
 

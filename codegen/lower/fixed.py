@@ -24,6 +24,7 @@ from .walk import Walk
 
 LAYERS = (op.DENSE, op.LEARNED_DENSE)
 WIDEST_TABLED_RECTIFIER = 8.0
+SHARED_SCALE_RATIO = 16  # which costs an element 4 of its 30 bits at most
 NARROW, WIDE = Want(NARROW_BITS), Want(WIDE_BITS, slack=1)
 
 
@@ -32,6 +33,18 @@ class FixedLowering(Walk):
     def high_word(self) -> str:
         """Learners and integrators add up their results for ever, so products that always rounded down would creep."""
         return "multiply_nearest" if self.adapts or self.context.analysis.program.has_memory else "multiply_high"
+
+    @property
+    def _learns(self) -> bool:
+        return self.adapts and bool(self.context.packings)
+
+    def limits(self, node: Node) -> Interval:
+        """In a learner, elements of like range share one scale: a table of scales would be as long as the weights."""
+        own = super().limits(node)
+        if not self._learns:
+            return own
+        shared = own.merged_rows(1).tiled(node.size)
+        return shared if np.all((shared.radius <= SHARED_SCALE_RATIO * own.radius) | (own.radius == 0)) else own
 
     def is_wide(self, node: Node) -> bool:
         return self.adapts or self._in_loop(node) or self.context.dtype(self.layer(node)) == "int32"
@@ -54,6 +67,16 @@ class FixedLowering(Walk):
         else:
             code, _ = self._at(node, scale, nothing, flexible=False)
         return self.stored(node, Coded(apply("saturate", code, -top, top), scale, nothing), "int32")
+
+    def _concatenate(self, node: Node, want: Want) -> Coded:
+        """A learned layer's inputs and its bias's one get one scale, so that their products need only one a row."""
+        values = self.limits(node)
+        if not (self._learns and op.is_constant(node.operands[-1], 1)) or np.ptp(values.magnitude):
+            return super()._concatenate(node, want)
+        kept, ref = Format.integer(values, WIDE), self.writer.scratch("int32", node.size)
+        for piece, span in zip(node.operands, op.spans(node.operands), strict=True):
+            self.writer.store(self.layer(node), ref.at(span), self.convert(piece, kept.at(span)))
+        return kept.load(ref)
 
     def is_whole(self, node: Node) -> bool:
         return node in self.context.analysis.whole
@@ -122,7 +145,8 @@ class FixedLowering(Walk):
         assert into.limits
         code, _ = self._at(node, into.scale, into.offset, flexible=False)
         if into.declared:
-            return confined(code, *into.limits, np.ceil(into.limits.radius / 64))
+            slack = np.ceil(into.limits.radius / 64)
+            return into.confine(code, slack) if self.adapts else confined(code, *into.limits, slack)
         return apply("saturate", code, *into.limits)
 
     def compute(self, node: Node, want: Want) -> Coded:
@@ -176,8 +200,12 @@ class FixedLowering(Walk):
         if operation is op.ADD:
             a, b = (self._linear(operand, coefficient, wide) for operand in node.operands)
             return Linear(a.summands + b.summands, a.constant + b.constant)
-        if operation is op.MULTIPLY and _is_affine(node):
+        if operation is op.MULTIPLY and _is_affine(node) and not self._scales_both_ways(node, coefficient):
             return self._linear(node.operands[0], coefficient * node.operands[1].data, wide)
+        if operation is op.MULTIPLY and _is_affine(node):
+            scale, offset = grid(self.limits(node).merged_rows(1).tiled(node.size), WIDE)
+            code, _ = self._at(node, scale, offset, flexible=False)
+            return Linear([Scaled(Coded(code, scale, offset), coefficient, wide, self.high_word)], nothing)
         if operation is op.MULTIPLY:
             return self._product(node, coefficient, wide)
         if operation in LAYERS:
@@ -186,6 +214,12 @@ class FixedLowering(Walk):
         want = WIDE if wide else NARROW._replace(centred=True)
         coded = self.hold(node, want) if in_memory and wide else self.value(node, want)
         return Linear([Scaled(coded, coefficient, wide, self.high_word)], nothing)
+
+    def _scales_both_ways(self, node: Node, coefficient: Array) -> bool:
+        """Learned weights times a factor for each row and one for each column, which as one would be a long table."""
+        own = node.operands[1].data
+        counts = [len(np.unique(factors)) for factors in (own, coefficient, own * coefficient)]
+        return self._learns and counts[2] > 4 * (counts[0] + counts[1])
 
     def _is_open_sum(self, node: Node) -> bool:
         return (

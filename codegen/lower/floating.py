@@ -51,7 +51,7 @@ class FloatLowering(Walk):
             return rounded(apply("multiply", apply("subtract", value, into.offset), 1 / into.scale), *into.limits)
         slack = into.limits.radius / 64 + into.limits.magnitude * 2.0**-18
         if into.declared:
-            return confined(value, *into.limits, slack)
+            return into.confine(value, slack) if self.adapts else confined(value, *into.limits, slack)
         return apply("saturate", value, into.limits.low - slack, into.limits.high + slack)
 
     def compute(self, node: Node, want: Want) -> Coded:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph import Array, Interval
-from ..lowered.scalar import apply, load, shifted
+from ..lowered.scalar import apply, literal, load, shifted
 from ..lowered.statements import Expr, Ref
 
 NARROW_BITS, WIDE_BITS = 15, 30  # besides the sign
@@ -82,6 +82,7 @@ class Format(NamedTuple):
     offset: Array
     limits: Interval | None  # of the codes
     declared: bool = False  # the limits are the user's own, and the value may rightly sit at them
+    factory: Array | None = None  # codes that the limits lie one distance either side of
 
     @classmethod
     def real(cls, size: int, limits: Interval | None = None, declared: bool = False) -> Format:
@@ -97,7 +98,16 @@ class Format(NamedTuple):
         return cls(want.dtype, scale, offset, limits, declared)
 
     def load(self, ref: Ref) -> Coded:
-        return Coded(load(ref, self.limits), self.scale, self.offset)
+        limits = self.limits if self.factory is None or not self.limits else self.limits.merged_rows(1)
+        return Coded(load(ref, limits), self.scale, self.offset)
+
+    def confine(self, code: Expr, slack: Array) -> Expr:
+        """Held to the limits. Those about the factory values are worked out, and so need no tables of their own."""
+        assert self.limits
+        if self.factory is None:
+            return apply("confine", code, *self.limits, slack)
+        factory, radius = literal(self.factory, code.size, code.real), self.limits.radius[0]
+        return apply("confine", code, apply("subtract", factory, radius), apply("add", factory, radius), slack.max())
 
     def at(self, positions: Array | slice) -> Format:
         limits = self.limits and self.limits.at(positions)

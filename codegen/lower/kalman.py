@@ -19,7 +19,7 @@ FEWEST_TRANSITION_BITS = 12
 def lower_kalman(lowering: Lowering, node: Node) -> list[Coded | None]:
     """Gives the correction and the factors."""
     factors, jacobian, *innovations = node.operands
-    settings, writer, label = node.data, lowering.writer, lowering.layer(node)
+    settings, writer, label = node.data, lowering.writer, lowering.stages[node]
     place, held = lowering.context.states[factors]
     real, short = held.dtype == "float32", not lowering.context.target.has_long_multiply
     reach = lowering.limits(jacobian).magnitude * HEADROOM

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..entries import Signal
-from ..graph import Interval
+from ..graph import Array, Interval
 from ..kalman.fixed import CORRECTION_BITS, ONE
 from ..lowered.blob import HEADER_WORDS
 from ..lowered.scalar import literal
@@ -21,9 +21,9 @@ LEARNED_ROLES = ("weights", "covariance", "learner")
 
 
 def state_format(signal: Signal, dtype: str) -> Format:
-    ones = np.ones(signal.size)
+    ones, factory = np.ones(signal.size), _middle_of_bounds(signal)
     if dtype == "float32":
-        return Format.real(signal.size, signal.range, signal.range is not None)
+        return Format.real(signal.size, signal.range, signal.range is not None)._replace(factory=factory)
     if signal.range is None:  # a covariance, which only its kernel reads
         return Format(dtype, ones / ONE, 0 * ones, Interval(-2 * ONE * ones, (2 * ONE - 1) * ones))
     if signal.role == "estimate":  # in steps of the filter's corrections, which then add exactly
@@ -35,11 +35,22 @@ def state_format(signal: Signal, dtype: str) -> Format:
     radius = signal.range.radius.max()
     scale = radius / ONE * 2.0 ** np.ceil(np.log2(1.05 * signal.range.magnitude.max() / radius))
     limits = Interval(np.ceil(signal.range.low / scale), np.floor(signal.range.high / scale))
-    return Format(dtype, scale * ones, 0 * ones, limits, declared=True)
+    if factory is not None:
+        factory, reach = np.rint(factory / scale), np.floor(radius / scale - 1)
+        limits = Interval(factory - reach, factory + reach)
+    return Format(dtype, scale * ones, 0 * ones, limits, True, factory)
 
 
-def store_initial(writer: Writer, signal: Signal, ref: Ref, held: Format) -> None:
-    """Into memory that holds zeros."""
+def _middle_of_bounds(signal: Signal) -> Array | None:
+    """The factory weights, if every bound lies the same distance from them."""
+    if signal.role != "weights" or signal.range is None or signal.initial is None:
+        return None
+    distances = np.abs(np.array(signal.range) - signal.initial)
+    return signal.initial if np.ptp(distances) <= 1e-9 * distances.max() and np.ptp(signal.initial) else None
+
+
+def store_initial(writer: Writer, signal: Signal, ref: Ref, held: Format, zeroed: bool = True) -> None:
+    """`zeroed` says that the memory holds zeros."""
     assert signal.initial is not None
     real, codes = held.dtype == "float32", signal.initial
     if not real:
@@ -47,9 +58,11 @@ def store_initial(writer: Writer, signal: Signal, ref: Ref, held: Format) -> Non
     runs = np.split(np.arange(signal.size), np.flatnonzero(np.diff(codes)) + 1)
     if len(runs) > MOST_RUNS:
         runs = [np.flatnonzero(codes) if 2 * np.count_nonzero(codes) < signal.size else np.arange(signal.size)]
+    runs = [run for run in runs if codes[run].any()]
+    if not zeroed and sum(map(len, runs)) < signal.size:
+        writer.store(writer.name, ref, literal(0, signal.size, real))
     for run in runs:
-        if codes[run].any():
-            writer.store(writer.name, ref.at(run), literal(codes[run], len(run), real))
+        writer.store(writer.name, ref.at(run), literal(codes[run], len(run), real))
 
 
 def services(context: Context, frozen: Ref, publish: Publish) -> dict[str, Function]:
@@ -59,8 +72,7 @@ def services(context: Context, frozen: Ref, publish: Publish) -> dict[str, Funct
     writers["resume"].store("resume", frozen, literal(0, 1))
     kept = [(s.data, *place) for role in LEARNED_ROLES for s, place in context.states.items() if s.data.role == role]
     for signal, ref, held in kept:
-        writers["reset"].store("reset", ref, literal(0, ref.size, held.dtype == "float32"))
-        store_initial(writers["reset"], signal, ref, held)
+        store_initial(writers["reset"], signal, ref, held, zeroed=False)
     writers["reset"].body.append(publish)
 
     members = tuple(ref.buffer for _, ref, _ in kept)

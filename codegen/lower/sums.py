@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from .. import operations as op
 from ..graph import Array, Interval, Node
 from ..lowered.scalar import INT32_MAX, apply, leaf, literal, shifted
-from ..lowered.statements import Expr, Rounding
+from ..lowered.statements import Expr, Product, Rounding
 from .context import Context, split_weights
 from .formats import SMALLEST_SCALE, Coded
 
@@ -44,6 +45,11 @@ class Linear(NamedTuple):
 
 def _with_zero(values: Interval) -> Interval:
     return Interval(np.minimum(values.low, 0), np.maximum(values.high, 0))
+
+
+def _extremes(scales: Array) -> tuple[float, ...]:
+    sizes = np.abs(scales[scales != 0])
+    return (float(sizes.min()), float(sizes.max())) if len(sizes) else (0.0,)
 
 
 def _row_reach(weights: Interval, x: Interval) -> Interval:
@@ -88,14 +94,16 @@ class Layer(Summand):
         unexplained = np.minimum(unexplained, -float(np.iinfo(self.formats.values).min)) / self.word
         self.noise = float(np.hypot(np.sqrt(truncated), np.linalg.norm(unexplained) if self.coarse else 0))
 
-    def _leaf(self, product: object, weights: Interval, bias: Interval) -> Expr:
+    def _leaf(self, product: Product, step: Array, weights: Interval, bias: Interval) -> Expr:
         """The proof: whatever the inputs and the order of summing, no partial sum leaves int32."""
         products = _with_zero(weights.times(self.x.code.range))
         low, high = ((side >> self.formats.shift).sum(axis=1) for side in products)
+        used = self.coefficient != 0
+        scales = _extremes(self.x.scale), _extremes(step[used] / self.coefficient[used])
         return leaf(
             "accumulator",
             self.node.size,
-            (self.context.analysis.layers.of(self.node), product),
+            (self.context.analysis.layers.of(self.node), replace(product, scales=scales)),
             Interval(bias.low + low, bias.high + high),
         )
 
@@ -127,7 +135,7 @@ class FixedLayer(Layer):
             + np.abs(weights - ideal) @ x.radius / self.word
         )
         inherited = np.abs(self.coefficient) * (np.abs(self.node.data.weights) @ np.minimum(self.x.error, 1e30)) / step
-        total = self._leaf(product, Interval(weights, weights), Interval(bias, bias))
+        total = self._leaf(product, step, Interval(weights, weights), Interval(bias, bias))
         return total.off_by(inherited + rounding + 2 * self.rounding if np.isfinite(self.x.error).all() else np.inf)
 
     def _record(self, weight_errors: Array, bias_errors: Array, step: Array) -> None:
@@ -173,7 +181,7 @@ class LearnedLayer(Layer):
         )
         most = np.ceil(self.largest * self.word / step[:, None] + 1).astype(np.int64)
         most_bias = np.ceil(self.largest_bias / step + np.abs(start) * (1 + self.PACKING_ERROR) + 1).astype(np.int64)
-        return self._leaf(product, Interval(-most, most), Interval(-most_bias, most_bias))
+        return self._leaf(product, step, Interval(-most, most), Interval(-most_bias, most_bias))
 
 
 def finest_step(summands: Sequence[Summand], constant: Array) -> Array:

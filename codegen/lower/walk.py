@@ -33,12 +33,18 @@ class Walk(Lowering):
 
     def prepare(self) -> None:
         """Emit whatever has to be in memory before the roots can be computed."""
-        self._run(level(self._nodes, []))
+        self._run(level(self.stages or self._nodes, []))
+
+    def _enter_stage(self, node: Node) -> None:
+        if self.stages and not self._path and not self._counters:
+            self.writer.stage = self.stages[node]
 
     def _run(self, nodes: Sequence[Node]) -> None:
         for node in self.branches.around(nodes, self._path):
             if node in self.held or node in self.in_place:
                 continue
+            if node.operation is not KALMAN:  # whose arguments are stored by the stage before it
+                self._enter_stage(node)
             if node.operation is op.LOOP:
                 self._loop(node)
             elif node.operation is KALMAN:
@@ -74,6 +80,8 @@ class Walk(Lowering):
         if not node.operands:
             return node.operation is op.VARIABLE and self._is_reused(node)
         if node in self.context.analysis.layers.ends and not self.adapts:
+            return True
+        if self.stages and node.operation is op.ROW_SUM:  # stored in any case; done now, it stays in its own stage
             return True
         return self._is_reused(node) or any(self._chain.get(operand, 0) >= LONGEST_CHAIN for operand in node.operands)
 

@@ -30,6 +30,7 @@ class Writer:
     def __init__(self, name: str) -> None:
         self.name = name
         self.body: list[Statement] = []
+        self.stage = ""  # while there is one, it labels every statement in place of its layer
         self._temporaries = 0
 
     def scratch(self, dtype: str, size: int) -> Ref:
@@ -52,9 +53,10 @@ class Writer:
         if fused:
             label, product = fused.data
             words = product.kernel.workspace(target.size, product.source.size)
-            self.body.append(Dense(label, target, value, product, self.scratch("int32", words) if words else None))
+            workspace = self.scratch("int32", words) if words else None
+            self.body.append(Dense(self.stage or label, target, value, product, workspace))
         else:
-            self.body.append(Assign(label, target, value, reduce))
+            self.body.append(Assign(self.stage or label, target, value, reduce))
 
     def spill(self, label: str, value: Expr, dtype: str = "int32") -> Expr:
         """Store the value in a temporary, and give the read of it."""
@@ -79,7 +81,7 @@ class Writer:
     def repeat(self, label: str, counter: str, count: int) -> Iterator[None]:
         outer, self.body = self.body, []
         yield
-        outer.append(Repeat(label, counter, count, tuple(self.body)))
+        outer.append(Repeat(self.stage or label, counter, count, tuple(self.body)))
         self.body = outer
 
     @contextmanager
@@ -97,10 +99,11 @@ class Writer:
 
         yield case
         self.body = outer
-        outer.append(Select(label, index, counter, tuple(cases)))
+        outer.append(Select(self.stage or label, index, counter, tuple(cases)))
 
-    def finish(self, parameters: Sequence[Buffer]) -> Function:
-        return Function(self.name, tuple(parameters), tuple(self.body), _places(self.body))
+    def finish(self, parameters: Sequence[Buffer], largest_first: bool = False) -> Function:
+        """A learner's few large temporaries pack best if they are placed first."""
+        return Function(self.name, tuple(parameters), tuple(self.body), _places(self.body, largest_first))
 
 
 def _reads(value: Expr) -> Iterator[tuple[Ref, bool]]:
@@ -138,20 +141,22 @@ def _overwritable(statement: Statement, buffer: Buffer) -> list[Buffer]:
     return [other for other in alike if all(ref.same_as(other.whole) for ref in reads if ref.buffer is other)]
 
 
-def _places(body: Sequence[Statement]) -> dict[str, int]:
-    """First fit by lifetime."""
+def _places(body: Sequence[Statement], largest_first: bool) -> dict[str, int]:
+    """First fit by lifetime. A temporary that overwrites a spent one takes its place, and so prolongs its life."""
     lives, statements = _lives(body), list(flattened(body))
+    hosts: dict[Buffer, Buffer] = {}
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for buffer, (born, last) in lives.items():
+        spent = [b for b in _overwritable(statements[born], buffer) if b in hosts and lives[b][1] == born]
+        host = hosts[buffer] = hosts[spent[0]] if spent else buffer
+        spans[host] = lives[host][0], last
     placed: dict[Buffer, int] = {}
-    for buffer, (born, _) in lives.items():
-        if spent := [b for b in _overwritable(statements[born], buffer) if b in placed and lives[b][1] == born]:
-            placed[buffer] = placed[spent[0]]
-            continue
-        start = 0
-        for other in sorted(
-            (b for b in placed if b.dtype == buffer.dtype and lives[b][1] >= born), key=placed.__getitem__
-        ):
+    for buffer in sorted(spans, key=lambda buffer: -buffer.size * largest_first):
+        (born, last), start = spans[buffer], 0
+        alive = (b for b in placed if b.dtype == buffer.dtype and spans[b][1] >= born and spans[b][0] <= last)
+        for other in sorted(alive, key=placed.__getitem__):
             if start + buffer.size > placed[other]:
                 end = placed[other] + other.size
                 start = max(start, end + end % 2 * (buffer.dtype == "int16"))  # pairs are read as words
         placed[buffer] = start
-    return {buffer.name: start for buffer, start in placed.items()}
+    return {buffer.name: placed[host] for buffer, host in hosts.items()}

@@ -12,6 +12,17 @@ from ..graph import Array, schedule
 from .statements import Assign, Buffer, Dense, Expr, Ref
 
 NESTING_COST = 8  # table entries that a second loop must save
+# What a literal is to the operation that uses it, for each operand. It names the literal's table.
+_ROLES = {
+    **dict.fromkeys(["add", "subtract"], ("offset", "offset")),
+    **dict.fromkeys(["shift_left", "shift_right"], ("values", "shift")),
+    **dict.fromkeys(["greater", "equal"], ("threshold", "threshold")),
+    **dict.fromkeys(["clamp", "saturate", "confine"], ("values", "low", "high", "slack")),
+    **dict.fromkeys(["and", "flip16"], ("mask", "mask")),
+    "maximum": ("low", "low"),
+    "minimum": ("high", "high"),
+    "select": ("condition", "values", "values"),
+}
 
 
 class Index(NamedTuple):
@@ -41,14 +52,13 @@ def _tables_in(reads: Iterable[Index | TableEntry]) -> Iterator[Buffer]:
 
 @dataclass(frozen=True)
 class Nest:
-    """Elements counted by i over the rows and j within a row. The label names the tables."""
+    """Elements counted by i over the rows and j within a row."""
 
-    label: str
     rows: int
     width: int
 
     @classmethod
-    def fitting(cls, label: str, size: int, positions: Sequence[Array], literals: Sequence[Array]) -> Nest:
+    def fitting(cls, size: int, positions: Sequence[Array], literals: Sequence[Array]) -> Nest:
         """The nest that needs the fewest table entries; a single loop if that is nearly as good."""
         widths = {1}
         for values in (*positions, *literals):
@@ -64,34 +74,35 @@ class Nest:
             tables = _tables_in([*map(nest.index, positions), *map(nest.entry, literals)])
             return sum(table.size for table in tables) + NESTING_COST * (nest.width > 1)
 
-        nests = [cls(label, size // width, width) for width in sorted(widths)]
+        nests = [cls(size // width, width) for width in sorted(widths)]
         return min(nests, key=entries) if len(nests) > 1 else nests[0]
 
-    def index(self, positions: Array, strides: Sequence[tuple[str, int]] = ()) -> Index:
+    def index(self, positions: Array, strides: Sequence[tuple[str, int]] = (), name: str = "") -> Index:
         grid = positions.reshape(self.rows, self.width)
         start = int(grid[0, 0])
         down, across = grid[:, 0] - start, grid[0] - start
         terms = list[tuple[str | TableEntry, int]](strides)
         if not np.array_equal(grid, start + down[:, None] + across):
-            return Index(0, (*terms, (self.entry(positions), 1)))
+            return Index(0, (*terms, (self.entry(positions, name), 1)))
         for counter, steps in ("i", down), ("j", across):
             if len(steps) > 1 and np.ptp(np.diff(steps)):
-                terms.append((self._tabled(steps - steps.min(), **{counter: 1}), 1))
+                terms.append((_tabled(name, steps - steps.min(), **{counter: 1}), 1))
                 start += int(steps.min())
             elif len(steps) > 1:
                 terms.append((counter, int(steps[1])))
         return Index(start, tuple(terms))
 
-    def entry(self, values: Array) -> TableEntry:
+    def entry(self, values: Array, name: str = "") -> TableEntry:
         grid = values.reshape(self.rows, self.width)
         if np.all(grid == grid[:, :1]):
-            return self._tabled(grid[:, 0], i=int(self.rows > 1))
+            return _tabled(name, grid[:, 0], i=int(self.rows > 1))
         if np.all(grid == grid[:1]):
-            return self._tabled(grid[0], j=1)
-        return self._tabled(values, i=self.width, j=1)
+            return _tabled(name, grid[0], j=1)
+        return _tabled(name, values, i=self.width, j=1)
 
-    def _tabled(self, values: Array, **steps: int) -> TableEntry:
-        return TableEntry(table_of(self.label, values), Index(0, tuple(steps.items())))
+
+def _tabled(name: str, values: Array, **steps: int) -> TableEntry:
+    return TableEntry(table_of(name, values), Index(0, tuple(steps.items())))
 
 
 @dataclass(frozen=True)
@@ -105,22 +116,27 @@ class Loop:
 
     @classmethod
     def of(cls, statement: Assign | Dense, places: Mapping[str, int]) -> Loop:
-        label, target, parts = statement.label, statement.target, schedule([statement.value])
+        target, parts = statement.target, schedule([statement.value])
+        subject = target.buffer.name if target.buffer.kind in ("state", "banked") else statement.label
         loads = [expr for expr in parts if expr.op == "load"]
         literals = [expr for expr in parts if expr.op == "literal" and len(expr.data) > 1]
         if isinstance(statement, Dense):
-            nest = Nest(label, target.size, 1)
+            nest = Nest(target.size, 1)
         elif statement.reduce:
-            nest = Nest(label, target.size, statement.value.size // target.size)
+            nest = Nest(target.size, statement.value.size // target.size)
             target = target.at(np.repeat(np.arange(nest.rows), nest.width))
         else:
             positions = [target.positions, *(expr.data.positions for expr in loads)]
-            nest = Nest.fitting(label, statement.value.size, positions, [expr.data for expr in literals])
+            nest = Nest.fitting(statement.value.size, positions, [expr.data for expr in literals])
 
         def index(ref: Ref) -> Index:
-            return nest.index(placed(ref, places), ref.strides)
+            return nest.index(placed(ref, places), ref.strides, f"{subject} positions")
 
-        return cls(nest, index(target), {e: index(e.data) for e in loads}, {e: nest.entry(e.data) for e in literals})
+        roles = {statement.value: "initial" if target.buffer.kind == "state" else "values"}
+        for user in parts:
+            roles |= dict(zip(user.operands, _ROLES.get(user.op, ()), strict=False))
+        entries = {expr: nest.entry(expr.data, f"{subject} {roles.get(expr, 'gain')}") for expr in literals[::-1]}
+        return cls(nest, index(target), {expr: index(expr.data) for expr in loads}, entries)
 
     def tables(self) -> Iterator[Buffer]:
         return _tables_in([self.target, *self.loads.values(), *self.literals.values()])

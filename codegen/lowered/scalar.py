@@ -91,6 +91,13 @@ SCALARS["saturate"] = replace(
     c="{p}_saturate{f}({0}, {1}, {2}, {status})",
     raises=(Status.SATURATED, lambda a, low, high: (a < low) | (a > high)),
 )
+# A clamp to limits that the value may rightly touch: only passing them by more than the slack is a saturation.
+SCALARS["confine"] = Scalar(
+    lambda a, low, high, slack: SCALARS["clamp"].value(a, low, high),
+    "{p}_confine{f}({0}, {1}, {2}, {3}, {status})",
+    lambda a, low, high, slack: Interval(*np.clip(a, low.low, high.high)),
+    raises=(Status.SATURATED, lambda a, low, high, slack: (low - a > slack) | (a - high > slack)),
+)
 
 
 def _proved(op: str, operands: tuple[Expr, ...], size: int, data: object, bounds: Interval) -> Expr:
@@ -200,7 +207,7 @@ def rounded(value: Expr, low: ArrayLike, high: ArrayLike, op: str = "saturate") 
 
 
 def confined(value: Expr, low: ArrayLike, high: ArrayLike, slack: ArrayLike) -> Expr:
-    """Held between limits that it may rightly touch: only passing them by more than the slack is a saturation."""
+    """As "confine", but in two parts, which can each be dropped where it is idle or become one instruction."""
     outer = np.array(np.broadcast_arrays(np.subtract(low, slack), np.add(high, slack)))
     flagged = apply("saturate", value, *(outer if value.real else np.clip(outer, -INT32_MAX, INT32_MAX)))
     return apply("clamp", flagged, low, high)

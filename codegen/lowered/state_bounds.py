@@ -76,7 +76,7 @@ def _of_operation(expr: Expr, operands: list[Array], written: Mapping[Buffer, Ar
             return np.asarray(written[expr.data.buffer][:, expr.data.positions])
         case "load" if expr.data.buffer.kind == "argument" and not expr.real:
             return np.array([[-_type_of(expr.data.buffer).max], [_type_of(expr.data.buffer).max]], np.float64)
-        case "clamp" | "saturate":
+        case "clamp" | "saturate" | "confine":
             return np.asarray(np.clip(operands[0], operands[1][0], operands[2][1]))
         case "and":
             return np.array([np.zeros(expr.size), operands[1][1]])

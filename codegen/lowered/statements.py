@@ -114,6 +114,7 @@ class Product:
     weights: Buffer
     bias: Buffer
     plan: Plan
+    scales: tuple[tuple[float, ...], ...] = ()  # for comments: the least and greatest of its inputs, and of its sums
 
     @property
     def kernel(self) -> Kernel:

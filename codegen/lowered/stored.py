@@ -36,7 +36,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Measurement": (Measurement, "blocks leading_zeros drift gate patience longest_step"),
     "Plan": (Plan, "kernel_name rows unroll bias_first"),
     "Port": (statements.Port, "dtype names units scale offset low high"),
-    "Product": (statements.Product, "source weights bias plan"),
+    "Product": (statements.Product, "source weights bias plan scales"),
     "Publish": (statements.Publish, "label function channel"),
     "Ref": (statements.Ref, "buffer positions strides"),
     "Repeat": (statements.Repeat, "label counter count body"),

@@ -151,7 +151,7 @@ def test_a_loop_in_reset_that_is_one_short_fails(learner):
     def shortened(match):
         return f"{match[1]}{int(match[2]) - 1}{match[3]}"
 
-    clearing = r"(m_status m_reset(?:.|\n)*?i < )(\d+)(; i\+\+\) \{\n *state->covariance\w+\[i\] = 0;)"
+    clearing = r"(m_status m_reset(?:.|\n)*?i < )(\d+)(; i\+\+\) \{\n *state->covariance\[i\] = 0;)"
     assert caught_by_calls_alone(learner, edited(learner, clearing, shortened))
 
 
@@ -204,7 +204,7 @@ def test_a_constant_that_no_input_reaches_is_checked_too(trimtab):
 def test_a_wrong_state_is_named_at_the_step_where_it_goes_wrong(trimtab):
     x, count = tt.input("x", low=0, high=1), tt.state("ticks", low=0, high=1000)
     compile_model(tt.program([x], {"y": 2 * x}, {count: count + 1}), "out", name="m")
-    edit(r"(m_status m_step\(.*\n\{\n)", r"\1if (state->state_0[0] == 3) { state->state_0[0] = 9; }\n")
+    edit(r"(m_status m_step\(.*\n\{\n)", r"\1if (state->state_ticks[0] == 3) { state->state_ticks[0] = 9; }\n")
     code, printed = trimtab("verify", "out")
     assert code == 1 and re.search("call [345] of step leaves 10 in element 0 of the state 'ticks', not 4", printed)
 

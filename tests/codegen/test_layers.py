@@ -23,7 +23,7 @@ def test_named_arithmetic_is_a_layer_of_the_report_and_a_function_of_the_c(befor
     build = compile_model(tt.program([X], {"y": mixed + X}), name="law", precision=precision)
     for name in "limiter", "mixer":
         assert layers_of(build)[name]["cycles"] > 0
-        assert f"law_layer_{name}(" in build.sources["law.c"]
+        assert f"law_step_{name}(" in build.sources["law.c"]
 
 
 def test_activations_and_imported_nodes_stay_with_their_dense_layer():
