@@ -110,7 +110,7 @@ def check_drift(drift: float) -> None:
 
 def _bytes(settings: Measurement) -> int:
     """Besides its factors, each weight has a master, a candidate, working copies, its derivatives, and temporaries."""
-    return 4 * (settings.places["end"] + settings.size * (9 + settings.rows) + len(settings.blocks))
+    return 4 * (settings.offsets["end"] + settings.size * (9 + settings.rows) + len(settings.blocks))
 
 
 def _blockings(shapes: Sequence[Shape], smallest: int) -> Iterator[tuple[int, ...]]:

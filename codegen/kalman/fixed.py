@@ -15,14 +15,14 @@ from ..graph import Array
 from .settings import Measurement, Transition, halvings, random_signs, triangle, unpacked
 
 ONE = 2**30
-CORRECTION_BITS, SURPRISE_BITS, STEP_BITS = 27, 22, 12
+CORRECTION_BITS, NORMALISED_BITS, STEP_BITS = 27, 22, 12
 INVERSE_ROOTS = np.rint(2**13 / np.sqrt((np.arange(32, 256) + 0.5) / 128)).astype(np.int64)
 _ROOTS = INVERSE_ROOTS.tolist()
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """The fraction bits of what a kernel is given, for each measurement; a transition has one figure for all."""
+    """The fraction bits of what a kernel is given, for each measurement; a transition has one value for all."""
 
     jacobian: tuple[int, ...]
     innovations: tuple[int, ...]
@@ -78,8 +78,9 @@ class Kernels:
         return (self._rough(mantissa * 2, inverse) * 4 >> shift - 1) + 1, inverse, shift
 
     def _rotate(self, pivot: int, other: int, x: Array, y: Array) -> int:
-        """Turn (x, y) by the angle that takes (pivot, other) to (length, 0), as three shears. Gives the length."""
-        rough, size = self._rough, abs(other)
+        """Rotate (x, y) by the angle that takes (pivot, other) to (length, 0), as three shears. Gives the length."""
+        rough = self._rough
+        size = abs(other)
         shift = 31 - (pivot | size).bit_length()
         a, b = pivot << shift, size << shift
         inverse = self._inverse_root(rough(a, a) + rough(b, b))
@@ -96,21 +97,22 @@ class Kernels:
 
     def _limit_row(self, entries: Array, size: int, row: int, bits: int) -> None:
         """Take a row with so many fraction bits to Q30, no longer than one."""
-        places = [triangle(j) + row for j in range(row, size)]
-        halves = entries[places] >> 1
+        indices = [triangle(j) + row for j in range(row, size)]
+        halves = entries[indices] >> 1
         squares = int(halves @ halves)
         if squares > 4 ** (bits - 1):
             _, inverse, shift = self._length(squares)
-            entries[places] = _nearest(halves << shift, inverse) * 4
+            entries[indices] = _nearest(halves << shift, inverse) * 4
         else:
-            entries[places] <<= 30 - bits
-        entries[places[0]] = max(entries[places[0]], 1)
+            entries[indices] <<= 30 - bits
+        entries[indices[0]] = max(entries[indices[0]], 1)
 
     def update(
         self, settings: Measurement, factors: Array, jacobian: Array, innovations: Array, present: Array
     ) -> tuple[Array, bool]:
         """The correction to the unknowns, and whether the gate refused a measurement."""
-        correction, refused = np.zeros(settings.size, np.int64), False
+        correction = np.zeros(settings.size, np.int64)
+        refused = False
         for m in np.flatnonzero(present).tolist():
             row = jacobian.reshape(settings.rows, -1)[m]
             refused |= not self._measure(settings, factors, m, row, int(innovations[m]), correction)
@@ -120,11 +122,11 @@ class Kernels:
         if settings.drift:
             self._drift(settings, factors)
         # Even with no drift, rounding could add up over billions of calls.
-        turn = int(factors[settings.places["row"]])
-        factors[settings.places["row"]] = (turn + 1) % max(settings.blocks)
+        limited_row = int(factors[settings.offsets["row"]])
+        factors[settings.offsets["row"]] = (limited_row + 1) % max(settings.blocks)
         for size, _, entry in settings.starts:
-            if turn < size:
-                self._limit_row(factors[entry:], size, turn, 30)
+            if limited_row < size:
+                self._limit_row(factors[entry:], size, limited_row, 30)
         return correction, refused
 
     def _measure(
@@ -133,7 +135,9 @@ class Kernels:
         bits, innovation_bits = self.scaling.jacobian[m], self.scaling.innovations[m]
         up = 31 - (int(np.abs(row).sum()) + (1 << bits)).bit_length()
         row, bits = np.sign(row) * (np.abs(row) << max(up, 0) >> max(-up, 0)), bits + up
-        noise, explained, projected = 1 << max(bits - 2, 0), 0, []
+        noise = 1 << max(bits - 2, 0)
+        explained = 0
+        projected = []
         for size, first, entry in settings.starts:
             # Every other term is negated twice, so that the errors of rounding down cancel.
             signs = 1 - 2 * (np.arange(size) % 2)
@@ -143,16 +147,16 @@ class Kernels:
         squares = noise**2 + sum(int(f @ f) for f in projected)
         _, inverse, shift = self._length(squares)
         remaining = innovation - _rescaled(explained, bits - innovation_bits - 32 + CORRECTION_BITS)
-        surprise = _rescaled(remaining * inverse, 62 - SURPRISE_BITS + innovation_bits - bits - shift)
+        normalised = _rescaled(remaining * inverse, 62 - NORMALISED_BITS + innovation_bits - bits - shift)
         if settings.gate:
-            counter = settings.places["refusals"] + m
-            wild = abs(surprise) > round(settings.gate * 2**SURPRISE_BITS)
-            factors[counter] = factors[counter] + 1 if wild else 0
+            counter = settings.offsets["refusals"] + m
+            outlier = abs(normalised) > round(settings.gate * 2**NORMALISED_BITS)
+            factors[counter] = factors[counter] + 1 if outlier else 0
             if factors[counter] > settings.patience:
                 factors[counter] = 0
-                triangles = slice(settings.places["pending"])
+                triangles = slice(settings.offsets["pending"])
                 factors[triangles] = ONE * settings.initial_factors()[triangles]
-            if wild:
+            if outlier:
                 return False
         for (size, first, entry), f in zip(settings.starts, projected, strict=True):
             pivot = self._length(squares - int(f @ f))[0] if len(projected) > 1 else noise
@@ -161,20 +165,20 @@ class Kernels:
                 column = factors[entry + triangle(j) : entry + triangle(j + 1)]
                 pivot = self._rotate(pivot, int(f[j]), gain[: j + 1], column)
                 column[j] = max(column[j], 1)
-            right = 30 + SURPRISE_BITS - CORRECTION_BITS
-            moved = correction[first : first + size] + (gain * surprise + (1 << right - 1) >> right)
+            right = 30 + NORMALISED_BITS - CORRECTION_BITS
+            moved = correction[first : first + size] + (gain * normalised + (1 << right - 1) >> right)
             correction[first : first + size] = np.clip(moved, -ONE, ONE)
         return True
 
     def _drift(self, settings: Measurement, factors: Array) -> None:
-        places = settings.places
-        pending, phase = factors[places["pending"] :], int(factors[places["phase"]])
-        factors[places["phase"]] = (phase + 1) % settings.phases
+        offsets = settings.offsets
+        pending, phase = factors[offsets["pending"] :], int(factors[offsets["phase"]])
+        factors[offsets["phase"]] = (phase + 1) % settings.phases
         if phase == 0:
-            signs, factors[places["seed"]] = random_signs(int(factors[places["seed"]]), settings.size)
+            signs, factors[offsets["seed"]] = random_signs(int(factors[offsets["seed"]]), settings.size)
             pending[: settings.size] = signs * drift_step(settings)
         for size, first, entry in settings.starts:
-            end, start = (size * share >> 8 for share in settings.boundaries[phase : phase + 2])
+            end, start = (size * boundary >> 8 for boundary in settings.boundaries[phase : phase + 2])
             for j in reversed(range(start, end)):
                 column = factors[entry + triangle(j) :]
                 column[j] = self._rotate(int(column[j]), int(pending[first + j]), column[:j], pending[first:][:j])

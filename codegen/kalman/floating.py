@@ -34,19 +34,19 @@ def update(
     for m in np.flatnonzero(present):
         row = jacobian.reshape(settings.rows, -1)[m]
         remaining = innovations[m] - _total(row * correction)
-        shares = _project(groups, row)
+        variances = _project(groups, row)
         if settings.gate:
-            counter = settings.places["refusals"] + m
-            wild = remaining * remaining > real(settings.gate**2) * (1 + _total(shares))
-            factors[counter] = factors[counter] + 1 if wild else 0
-            refused |= bool(wild)
+            counter = settings.offsets["refusals"] + m
+            outlier = remaining * remaining > real(settings.gate**2) * (1 + _total(variances))
+            factors[counter] = factors[counter] + 1 if outlier else 0
+            refused |= bool(outlier)
             if factors[counter] > settings.patience:
                 factors[counter] = 0
                 for group in groups:
                     group.columns[:], group.diagonal[:] = 0, 1
-            if wild:
+            if outlier:
                 continue
-        others = _total(shares) - shares
+        others = _total(variances) - variances
         for group in groups:
             correction[group.members] += group.measure(1 + others[group.numbers], remaining, settings.leading_zeros[m])
     if settings.longest_step:
@@ -59,24 +59,24 @@ def update(
 
 
 def _project(groups: list[_Blocks], row: Array) -> Array:
-    shares = np.zeros(sum(len(group.numbers) for group in groups), row.dtype)
+    variances = np.zeros(sum(len(group.numbers) for group in groups), row.dtype)
     for group in groups:
-        shares[group.numbers] = group.project(row)
-    return shares
+        variances[group.numbers] = group.project(row)
+    return variances
 
 
 def _drift(settings: Measurement, factors: Array, groups: list[_Blocks]) -> None:
-    places = settings.places
-    pending, weights = factors[places["pending"] : places["weights"]], factors[places["weights"] : places["seed"]]
-    phase = int(factors[places["phase"]])
-    factors[places["phase"]] = (phase + 1) % settings.phases
+    offsets = settings.offsets
+    pending, weights = factors[offsets["pending"] : offsets["weights"]], factors[offsets["weights"] : offsets["seed"]]
+    phase = int(factors[offsets["phase"]])
+    factors[offsets["phase"]] = (phase + 1) % settings.phases
     if phase == 0:
-        pending[:], factors[places["seed"]] = random_signs(int(factors[places["seed"]]), settings.size)
+        pending[:], factors[offsets["seed"]] = random_signs(int(factors[offsets["seed"]]), settings.size)
         weights[:] = settings.round_variance
         for group in groups:
-            group.diagonal *= factors.dtype.type(settings.kept_share)
+            group.diagonal *= factors.dtype.type(settings.kept_fraction)
     for group in groups:
-        end, start = (group.members.shape[1] * share >> 8 for share in settings.boundaries[phase : phase + 2])
+        end, start = (group.members.shape[1] * boundary >> 8 for boundary in settings.boundaries[phase : phase + 2])
         a = pending[group.members]
         weights[group.numbers] = group.absorb(a, weights[group.numbers], range(start, end))
         pending[group.members] = a
@@ -112,7 +112,7 @@ class _Blocks:
         factors[self._entries] = self.columns[:, np.tri(len(self._each), dtype=bool)]
 
     def project(self, row: Array) -> Array:
-        """Keep f = U' h, and give each block's share h P h' of the innovation's variance."""
+        """Keep f = U' h, and give each block's term h P h' of the innovation's variance."""
         h = row[self.members]
         self.f = _total(self.columns * h[:, None, :]) + h
         return _total(self.f * (self.diagonal * self.f))

@@ -76,8 +76,8 @@ class Measurement:
         return self.drift * self.phases
 
     @property
-    def kept_share(self) -> float:
-        """In floats a round is P <- kept_share P + q a a', so that no variance can pass one."""
+    def kept_fraction(self) -> float:
+        """In floats a round is P <- kept_fraction P + q a a', so that no variance can pass one."""
         return float(np.float32(1 - self.round_variance - 2.0**-21))
 
     @cached_property
@@ -86,12 +86,19 @@ class Measurement:
         return [round(256 * (1 - phase / self.phases) ** 0.5) for phase in range(self.phases + 1)]
 
     @cached_property
-    def places(self) -> dict[str, int]:
+    def offsets(self) -> dict[str, int]:
         """Where each part of the factors starts."""
         drifts = self.drift > 0
-        sizes = {"triangles": sum(map(triangle, self.blocks)), "pending": self.size * drifts}
-        sizes |= {"weights": len(self.blocks) * drifts, "seed": drifts, "phase": drifts, "row": 1}
-        sizes |= {"refusals": self.rows * (self.gate > 0), "end": 0}
+        sizes = {
+            "triangles": sum(map(triangle, self.blocks)),
+            "pending": self.size if drifts else 0,
+            "weights": len(self.blocks) if drifts else 0,
+            "seed": 1 if drifts else 0,
+            "phase": 1 if drifts else 0,
+            "row": 1,
+            "refusals": self.rows if self.gate > 0 else 0,
+            "end": 0,
+        }
         return dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
 
     @cached_property
@@ -101,7 +108,7 @@ class Measurement:
         return list(zip(self.blocks, firsts, entries, strict=False))
 
     def initial_factors(self, variances: Array | float = 1.0) -> Array:
-        factors = np.zeros(self.places["end"])
+        factors = np.zeros(self.offsets["end"])
         factors[[entry + triangle(j + 1) - 1 for size, _, entry in self.starts for j in range(size)]] = variances
         return factors
 
