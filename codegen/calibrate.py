@@ -18,6 +18,7 @@ from .dynamics import Dynamics, OperatingPoints, State, analyse_dynamics
 from .entries import LARGEST_MAGNITUDE, Entry
 from .errors import InputError
 from .graph import Array, Interval, Node
+from .indexing import INDEXED, row_width
 from .limits import MARGIN, NOISE, follows_operands, reading_weights, settle_limits, singularity
 from .programs import Program
 from .reference import Evaluator, Reference
@@ -79,6 +80,10 @@ class Calibration:
         if program.states or not all(node in self.sound for node in nodes):
             return False
         pairs = [(self.range_of(node), self.sound[node]) for node in nodes]
+        rows = {
+            node.operands[1]: node.operands[0].size // row_width(node) for node in nodes if node.operation in INDEXED
+        }
+        pairs += [(Interval(np.zeros(1), np.full(1, count - 1)), self.sound[index]) for index, count in rows.items()]
         pairs += [(domain, self.sound[node.operands[0]]) for node, domain in self.domains.items()]
         return all(np.allclose(limits.hull(sound), limits, rtol=1e-9, atol=0) for limits, sound in pairs)
 

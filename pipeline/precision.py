@@ -13,6 +13,7 @@ import numpy as np
 from ..codegen import CheckError
 from ..codegen.calibrate import calibrate, repeats, work, work_of
 from ..codegen.graph import Node, schedule
+from ..codegen.indexing import INDEXED, row_width
 from ..codegen.layers import INPUTS, OUTPUTS
 from ..codegen.limits import MARGIN, MAX_MARGIN
 from ..codegen.lower import Analysis, lower
@@ -46,8 +47,13 @@ class Choice:
 
     @property
     def saturates(self) -> bool:
-        """With no state, inputs within their ranges must set no status bit."""
-        return not self.analysis.program.states and self.errors.saturated > 0
+        """With no state, inputs within their ranges must set no status bit, unless the model's own index does."""
+        program, seen = self.analysis.program, self.analysis.calibration.seen
+        if program.states or not self.errors.saturated:
+            return False
+        indexed = (node for entry in program.entries.values() for node in entry.nodes if node.operation in INDEXED)
+        ends = ((seen[node.operands[1]], node.operands[0].size // row_width(node)) for node in indexed)
+        return all(index.low[0] >= 0 and index.high[0] < rows for index, rows in ends)
 
     def within(self, fraction: float) -> bool:
         return self.errors.used <= fraction and not self.saturates

@@ -200,11 +200,15 @@ class _Assembler:
             held = Format.integer(signal.range, want, declared=True)
             if lowering.adapts and dtype == "int32":
                 held = learned.state_format(replace(signal, role="estimate"), dtype)
-            return ports.with_exact_zero(Coded(lowering.convert(node, held), held.scale, held.offset), signal.range)
+            return ports.with_exact_zero(
+                Coded(lowering.convert(node, held), held.scale, held.offset), signal.range, dtype
+            )
         code, scale, offset = lowering.value(node, want)
         # Resolutions are positive, and no output is ever the code for "no valid sample".
         valid = apply("multiply", apply("maximum", code, -np.iinfo(dtype).max), np.where(scale < 0, -1, 1))
-        return ports.with_exact_zero(Coded(valid.off_by(code.error + 1), np.abs(scale), offset), self.limits(node))
+        return ports.with_exact_zero(
+            Coded(valid.off_by(code.error + 1), np.abs(scale), offset), self.limits(node), dtype
+        )
 
     def _publish(self) -> Publish:
         if self._refresh is None:

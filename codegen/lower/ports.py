@@ -16,6 +16,7 @@ from .formats import Coded, Format
 from .writer import Writer
 
 FULL_SCALE = {"int16": 32767, "int32": 2**31 - 512}  # float32 can reach both exactly
+COARSE_CODES = {"int16": 10_000, "int32": 2**22}  # an output that reaches no further has bits to spare
 
 
 def port(signals: Sequence[Signal], held: Format, values: Interval) -> Port:
@@ -47,12 +48,24 @@ def _through_zero(low: float, high: float, dtype: str) -> tuple[float, float]:
     return scale, -code * scale
 
 
-def with_exact_zero(output: Coded, values: Interval) -> Coded:
+def with_exact_zero(output: Coded, values: Interval, dtype: str) -> Coded:
     """The code that is nearest zero stands for zero, so that a command of nothing is nothing."""
-    steps = output.offset / np.where(output.scale == 0, np.inf, output.scale)
-    moved = np.where(values.holds(0) & (output.scale != 0), np.rint(steps) - steps, 0)
-    offset = np.where(moved == 0, output.offset, np.rint(steps) * output.scale)
-    return Coded(output.code.off_by(output.code.error + np.abs(moved)), output.scale, offset)
+
+    def moved(coded: Coded) -> Array:
+        steps = coded.offset / np.where(coded.scale == 0, np.inf, coded.scale)
+        return np.where(values.holds(0), np.rint(steps) - steps, 0)
+
+    inexact = np.abs(moved(output)) > 1e-6
+    codes = np.abs((np.array(values) - output.offset) / np.where(output.scale == 0, np.inf, output.scale)).max(axis=0)
+    coarse = inexact & (codes < COARSE_CODES[dtype])
+    if coarse.any():  # half of such a step would be a large error
+        gain = np.where(coarse, 2 ** (np.iinfo(dtype).bits - 1 - np.frexp(codes + 1)[1].astype(np.int64)), 1)
+        room = np.iinfo(dtype).max // gain
+        code = apply("multiply", apply("saturate", output.code, -room, room), gain)
+        output = Coded(code.off_by(output.code.error * gain), output.scale / gain, output.offset)
+    shift = moved(output)
+    offset = output.offset + shift * output.scale
+    return Coded(output.code.off_by(output.code.error + np.abs(shift)), output.scale, offset)
 
 
 def format_of(edge: Port) -> Format:
