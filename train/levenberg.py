@@ -4,22 +4,22 @@ The cost is the sum over the outputs of the logarithm of their mean squared erro
 weighs each output by its own noise, and makes one range of decays suit clean and noisy logs alike.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-from scipy.linalg import LinAlgError, cho_factor, cho_solve
 
+from .damped_step import Solver, damped_step, nielsen
 from .dataset import Array
 from .model import Model, Run
 from .segments import Segments
+from .through_time import propagate
 
 _GAIN_DECAY = 100.0  # divided by the rows of data
 _ERROR_FLOOR = 1e-10  # keeps the logarithm finite on noise-free data
 _PATIENCE = 5
 _PROBE = 0.1
 _MOST_BEND = 0.5
+_ATTEMPTS = 8
 
 
 def train(model: Model, segments: Segments, decay: float, iterations: int, tolerance: float = 2e-3) -> Model:
@@ -35,36 +35,37 @@ def train(model: Model, segments: Segments, decay: float, iterations: int, toler
             return float(np.log(mean_squared_error(run, segments)).sum() + penalty), run
 
     cost, run = evaluate(model)
-    costs, damping, scale = [cost], 1e-3, np.zeros(len(stiffness))
+    trial, trial_run = model, run
+
+    def cost_after(steps: Array, solvers: list[Solver]) -> Array:
+        """Geodesic acceleration: the step is bent by the outputs' second derivative along it."""
+        nonlocal trial, trial_run
+        (step,), (solve,) = steps, solvers
+        probe = evaluate(replace(model, parameters=model.parameters + _PROBE * step))[1]
+        moved = (importance * (probe.outputs - run.outputs)[segments.scored]).ravel()
+        bend = -solve((moved / _PROBE - derivatives @ step) @ derivatives) / _PROBE
+        if not scale @ bend**2 < _MOST_BEND**2 * scale @ step**2:
+            bend = np.zeros_like(bend)
+        trial = replace(model, parameters=model.parameters + step + bend)
+        trial_cost, trial_run = evaluate(trial)
+        return np.array([trial_cost])
+
+    costs, damping, scale = [cost], np.array([1e-3]), np.zeros(len(stiffness))
     for _ in range(iterations):
         importance = 1 / np.sqrt(mean_squared_error(run, segments) * segments.scored.sum())
         with np.errstate(all="ignore"):
-            slopes = jacobian(model, segments, run, importance)
-            curvature = slopes.T @ slopes + np.diag(stiffness)
+            derivatives = jacobian(model, segments, run, importance)
+            curvature = derivatives.T @ derivatives + np.diag(stiffness)
         if not np.isfinite(curvature).all():
             break
         model = replace(model, work=model.work + work_per_iteration(model, segments))
         errors = (importance * (segments.measured - run.outputs)[segments.scored]).ravel()
-        descent = errors @ slopes - stiffness * (model.parameters - model.anchor)
+        descent = errors @ derivatives - stiffness * (model.parameters - model.anchor)
         scale = np.maximum(0.5 * scale, np.diag(curvature) + 1e-9)
-        for attempt in range(8):
-            solve = _solver(curvature + np.diag(damping * scale))
-            step = solve(descent)
-            # Geodesic acceleration: bend the step by the outputs' second derivative along it.
-            probe = evaluate(replace(model, parameters=model.parameters + _PROBE * step))[1]
-            moved = (importance * (probe.outputs - run.outputs)[segments.scored]).ravel()
-            bend = -solve((moved / _PROBE - slopes @ step) @ slopes) / _PROBE
-            if not scale @ bend**2 < _MOST_BEND**2 * scale @ step**2:
-                bend = np.zeros_like(bend)
-            trial = replace(model, parameters=model.parameters + step + bend)
-            trial_cost, trial_run = evaluate(trial)
-            if trial_cost < cost:
-                break
-            damping *= 3.0 * 2**attempt
-        else:
+        problem = np.array([cost]), descent[None], curvature[None], scale[None]
+        _, (trial_cost,), damping = damped_step(*problem, damping, cost_after, _ATTEMPTS, nielsen)
+        if not trial_cost < cost:
             break
-        agreement = (cost - trial_cost) / float(step @ (descent + damping * scale * step))
-        damping = max(damping * max(0.1, 1 - (2 * agreement - 1) ** 3), 1e-14)
         model, cost, run = trial, trial_cost, trial_run
         costs.append(cost)
         crawling = len(costs) > _PATIENCE and costs[-_PATIENCE - 1] - cost < _PATIENCE * tolerance
@@ -81,8 +82,8 @@ def influence(model: Model, segments: Segments) -> Array:
     """For each weight, the mean square by which a unit change of it moves the standardised free run."""
     importance = np.full(len(model.gain), (segments.scored.sum() * len(model.gain)) ** -0.5)
     with np.errstate(all="ignore"):
-        slopes = jacobian(model, segments, model.run(segments), importance)[:, : len(model.weights)]
-        return np.asarray(np.clip(np.nan_to_num(np.sum(slopes**2, axis=0)), 1e-9, 1e100))
+        derivatives = jacobian(model, segments, model.run(segments), importance)[:, : len(model.weights)]
+        return np.asarray(np.clip(np.nan_to_num(np.sum(derivatives**2, axis=0)), 1e-9, 1e100))
 
 
 def anchored(model: Model, segments: Segments) -> Model:
@@ -122,10 +123,7 @@ def jacobian(model: Model, segments: Segments, run: Run, importance: Array) -> A
             by_gain = mix[..., None, :size] * innovations[times, :, None, :, None]
             block[..., weights:] = by_gain.reshape(len(block), width, -1)
         totals = block.reshape(-1, batch, width, count)
-        for transition, total in zip(by_state.reshape(-1, batch, width, size), totals, strict=True):
-            total += transition @ sensitivity
-            sensitivity = total[:, :size]
-        sensitivity = sensitivity.copy()
+        sensitivity = propagate(by_state.reshape(-1, batch, width, size), totals, sensitivity).copy()
         rows = totals[:, :, size:][segments.scored[times]]
         result[filled : filled + len(rows)] = rows
         filled += len(rows)
@@ -136,11 +134,3 @@ def work_per_iteration(model: Model, segments: Segments) -> float:
     count, (outputs, states) = len(model.parameters), model.gain.shape
     per_row = 300 + count * ((states + outputs) * (2.5 + 0.05 * states) + 0.015 * outputs * count)
     return 1e-9 * float(25_000 * len(segments.rows) + per_row * segments.rows.size)
-
-
-def _solver(matrix: Array) -> Callable[[Array], Array]:
-    """A matrix that rounding has left indefinite gives no step, which the caller answers with more damping."""
-    try:
-        return partial(cho_solve, cho_factor(matrix, check_finite=False), check_finite=False)
-    except LinAlgError:
-        return np.zeros_like

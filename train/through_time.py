@@ -15,6 +15,20 @@ from ..codegen.reference import Evaluator
 CHUNK = 1024  # rows that are differentiated at once
 
 
+def propagate(by_state: Array, totals: Array, sensitivity: Array) -> Array:
+    """Chains a loop's derivatives by its weights forward in time, and gives the state's after the last step.
+
+    A step's rows are its next state, and then any outputs.
+    by_state: their derivatives by the state, [step, run, row, state].
+    totals: by the weights, [step, run, row, weight]. The direct ones are given, and become the total ones in place.
+    sensitivity: the state's before the first step, [run, state, weight].
+    """
+    for transition, total in zip(by_state, totals, strict=True):
+        total += transition @ sensitivity
+        sensitivity = total[..., : by_state.shape[-1], :]
+    return sensitivity
+
+
 class Simulation:
     """One step of a loop, written with symbolic values, and many runs of it.
 
@@ -32,11 +46,11 @@ class Simulation:
         self._script, self._weights, self._states = script, weights.node, [state.node for state in updates]
         self._step = Evaluator(tt.entry(inputs, {"errors": tt.stack(errors)}, updates))
         rows = [op.take(value.node, [k]) for value in (*updates.values(), *errors) for k in range(value.size)]
-        slopes = [pull_back(row, op.constant(1), [*self._states, self._weights]) for row in rows]
+        jacobians = [pull_back(row, op.constant(1), [*self._states, self._weights]) for row in rows]
         # Few results depend on the weights within one step, and the others' zeros would be most of the work.
-        self._direct = [k for k, slope in enumerate(slopes) if not op.is_constant(slope[-1])]
-        flat = op.concat([*(node for slope in slopes for node in slope[:-1]), *(slopes[k][-1] for k in self._direct)])
-        self._slopes = Evaluator(tt.entry(inputs, {"slopes": Value(flat, (flat.size,))}))
+        self._direct = [k for k, row in enumerate(jacobians) if not op.is_constant(row[-1])]
+        flat = op.concat([*(node for row in jacobians for node in row[:-1]), *(jacobians[k][-1] for k in self._direct)])
+        self._jacobians = Evaluator(tt.entry(inputs, {"jacobians": Value(flat, (flat.size,))}))
         self._latest: tuple[bytes, Array, dict[Node, Array]] = (b"", np.zeros(0), {})
 
     def errors(self, weights: Array) -> Array:
@@ -62,11 +76,12 @@ class Simulation:
             times = slice(first, first + stride)
             state = {node: values[times].reshape(-1, node.size) for node, values in self._latest[2].items()}
             inputs = self._script[times].reshape(-1, self._script.shape[2])
-            slopes, _ = self._slopes(inputs, state | {self._weights: weights[None]})
-            for step, slope in enumerate(slopes.reshape(-1, runs, slopes.shape[1]), first):
-                total = slope[:, :split].reshape(runs, -1, size) @ carried
-                total[:, self._direct] += slope[:, split:].reshape(runs, -1, len(weights))
-                carried, result[step] = total[:, :size], total[:, size:]
+            jacobians, _ = self._jacobians(inputs, state | {self._weights: weights[None]})
+            jacobians = jacobians.reshape(-1, runs, jacobians.shape[1])
+            totals = np.zeros((len(jacobians), runs, size + count, len(weights)))
+            totals[:, :, self._direct] = jacobians[..., split:].reshape(len(jacobians), runs, -1, len(weights))
+            carried = propagate(jacobians[..., :split].reshape(len(jacobians), runs, -1, size), totals, carried)
+            result[times] = totals[:, :, size:]
         return result
 
     def tuned(self, start: Array, decay: float, evaluations: int) -> Array:

@@ -49,7 +49,8 @@ def test_training_sees_the_cost_that_the_block_has_on_the_plant(coupled):
     run, task = rehearsal.run(networks), rehearsal.task
     flights = zip(modes, networks.programs("expert", "gains"), rehearsal.conditions, strict=True)
     flown = [mode.cost(task.tracker.program(gains), k, task, rehearsal.episodes) for mode, gains, k in flights]
-    assert 0.5 < run.free.mean() < 0.99
+    moves = np.abs(np.diff(run.arguments[..., 4:6], axis=0))
+    assert 0.01 < np.isclose(moves, task.tracker.largest_move).mean() < 0.5
     np.testing.assert_allclose(run.costs, flown, rtol=1e-3)
 
 

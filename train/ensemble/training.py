@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import logsumexp, softmax
 
 from ...codegen.graph import Array
+from ..damped_step import Solver, damped_step, marquardt
 from .networks import Networks
 from .rehearsal import Rehearsal
 
@@ -54,6 +55,13 @@ def train(
         return softness * logsumexp(sharpened, axis=1) + penalty, softmax(sharpened, axis=1)
 
     run, damping, calm = rehearsal.run(networks[owners]), np.full(len(networks), 1e-2), np.zeros(len(networks))
+
+    def objective_after(steps: Array, _: list[Solver]) -> Array:
+        nonlocal run
+        trial = replace(networks, weights=networks.weights + steps)
+        run = rehearsal.run(trial[owners])
+        return objective(trial.weights, run.costs, softness)[0]
+
     for _ in range(iterations):
         softness = np.maximum(_SOFTNESS * (member * criterion.shortfalls(run.costs)).max(axis=1), _TOLERANCE)
         before, shares = objective(networks.weights, run.costs, softness)
@@ -65,23 +73,13 @@ def train(
             curvature += (shares / softness[:, None])[:, None] * spread.T @ spread
         gradient += 2 * decay * networks.weights
         diagonal = np.einsum("kii->ki", curvature)
-        stiffness = (diagonal + 0.1 * diagonal.mean(axis=1, keepdims=True) + 1e-12)[..., None] * np.eye(size)
-
-        weights, after, searching = networks.weights, before, np.ones(len(networks), bool)
-        for _ in range(_ATTEMPTS):
-            step = np.linalg.solve(curvature + damping[:, None, None] * stiffness, gradient[..., None])[..., 0]
-            trial = np.where(searching[:, None], networks.weights - step, weights)
-            run = rehearsal.run(replace(networks, weights=trial)[owners])
-            reached = objective(trial, run.costs, softness)[0]
-            better = searching & (reached < before)
-            weights, after = np.where(better[:, None], trial, weights), np.where(better, reached, after)
-            damping = np.clip(damping * np.where(better, 0.3, np.where(searching, 10, 1)), 1e-6, 1e4)
-            searching &= ~better
-            # A network that has settled is not worth another run of them all.
-            if not np.any(searching & (calm < _PATIENCE)):
-                break
-        networks = replace(networks, weights=weights)
-        if searching.any():
+        stiffness = diagonal + 0.1 * diagonal.mean(axis=1, keepdims=True) + 1e-12
+        # A network that has settled is not worth another run of them all.
+        attempts = np.where(calm < _PATIENCE, _ATTEMPTS, 1)
+        problems = before, -gradient / 2, curvature / 2, stiffness / 2
+        steps, after, damping = damped_step(*problems, damping, objective_after, attempts, marquardt)
+        networks = replace(networks, weights=networks.weights + steps)
+        if not np.all(after < before):
             run = rehearsal.run(networks[owners])
         calm = np.where(before - after < _TOLERANCE * (1 + np.abs(before)), calm + 1, 0)
         if calm.min() >= _PATIENCE:
