@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import AdaptiveLayer, Array, Interval, Value, map_rows
+from ..codegen import AdaptiveLayer, Array, Interval, Value
 from .fast_model import ModelNetwork, bumps, leaky_update, normalised, nudge, scheduled
 
 DAMPING = 0.25  # converges while the plant is up to 2 / DAMPING times as stiff as its linear model
@@ -38,7 +38,7 @@ class TrimProblems:
         """One damped Newton step on each problem, with the linear model's Jacobian. It stays inside the ranges."""
         unsorted = tt.concatenate([solutions, self._pins[:, None]], 1)
         points = unsorted.rearranged(lambda places: np.take_along_axis(places, self._order, 1))
-        residual = map_rows(self._network, points[:, self.model.causes]) + miss - points[:, :-1] * self._is_output
+        residual = tt.map_rows(self._network, points[:, self.model.causes]) + miss - points[:, :-1] * self._is_output
         return tt.clip(solutions - tt.sum(residual[:, None, :] * (DAMPING * self._inverses), 2), *self.box)
 
 

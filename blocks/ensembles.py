@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Signal, Value, declare
+from ..codegen import InputError, Program, Signal, Value
 
 CHOICE = "expert"
 
@@ -90,4 +90,4 @@ def _shared_inputs(members: Sequence[Program]) -> dict[str, Value]:
         if first.shape != signal.shape:
             raise InputError(f"the input '{signal.name}' is shaped both {first.shape} and {signal.shape}. Rename one.")
         signals[signal.name] = replace(first, range=value.range.hull(first.range or value.range))
-    return {name: declare(signal) for name, signal in signals.items()}
+    return {name: tt.declare(signal) for name, signal in signals.items()}

@@ -9,22 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import codegen as tt
-from ..codegen import (
-    Array,
-    Covariance,
-    InputError,
-    Interval,
-    Measurement,
-    Program,
-    Signal,
-    Value,
-    declare,
-    join,
-    lift,
-    named,
-    split,
-    substitute,
-)
+from ..codegen import Array, InputError, Interval, Program, Signal, Value
 from .arguments import figures, looked_up
 from .jacobian_bounds import bounded_rows
 from .plant_model import PlantModel
@@ -83,9 +68,7 @@ def with_estimator(
     model, calibration = plant.program, plant.calibration
     variables = {value.signal.name: value for value in (*tt.inputs_of(model.step), *tt.states_of(model))}
     outputs = {signal.name: value for signal, value in tt.outputs_of(model.step).items()}
-    if learned := [
-        s.signal.name for s in tt.states_of(model) if s.signal.role != "state" and s.signal.name not in unknowns
-    ]:
+    if learned := [n for n, v in variables.items() if v.signal.role not in ("input", "state") and n not in unknowns]:
         raise InputError(f"the model learns '{learned[0]}', which a filter cannot follow. Give it the plain model.")
     mentioned = [value for name, value in (variables | outputs).items() if name in unknowns or name in sensors]
     unlisted = {
@@ -115,7 +98,7 @@ def with_estimator(
         if later.size != value.size:
             raise InputError(f"'{name}' has {value.size} elements, but '{unknown.next}' has {later.size}.")
         if later is not value:
-            (moved[estimate],) = substitute([later], estimated)
+            (moved[estimate],) = tt.substitute([later], estimated)
     following = [moved.get(estimate, estimate) for estimate in estimates]
     drift, deviation = (np.minimum(np.concatenate(given) / radius, 1) for given in (drifts, deviations))
 
@@ -127,26 +110,26 @@ def with_estimator(
         for name, n in zip(sensors, sensed, strict=True)
     ]
     noise = np.maximum(np.concatenate(noises), FINEST_NOISE * np.hstack([s.range.radius for s in samples]))
-    (expected,) = substitute([join(sensed)], estimated)
+    (expected,) = tt.substitute([tt.join(sensed)], estimated)
 
-    with named("update"):
+    with tt.named("update"):
         rows, nonzero = _jacobian(expected, noise, estimates, radius)
-        settings = Measurement((len(radius),), tuple(nonzero.argmax(axis=1).tolist()), gate=gate, patience=patience)
-        covariance = Covariance(settings, deviation**2)
-        correction, factors = covariance.updated(join(rows), (join(samples) - expected) / noise)
+        settings = tt.Measurement((len(radius),), tuple(nonzero.argmax(axis=1).tolist()), gate=gate, patience=patience)
+        covariance = tt.Covariance(settings, deviation**2)
+        correction, factors = covariance.updated(tt.join(rows), (tt.join(samples) - expected) / noise)
         corrected = {
             estimate: estimate + step * estimate.range.radius.reshape(estimate.shape)
-            for estimate, step in zip(estimates, split(correction, estimates), strict=True)
+            for estimate, step in zip(estimates, tt.split(correction, estimates), strict=True)
         }
         results = {replace(e.signal, role="output", initial=None): value for e, value in corrected.items()}
         update = tt.entry([*_used(model, [expected]), *samples], results, {covariance.factors: factors} | corrected)
-    with named("predict"):
-        rows, nonzero = _jacobian(join(following), radius, estimates, radius)
+    with tt.named("predict"):
+        rows, nonzero = _jacobian(tt.join(following), radius, estimates, radius)
         unused = [tt.input("(unused)", 1, low=-1, high=1)]  # an entry needs an input
         predicted = {covariance.factors: covariance.predicted(rows, nonzero, drift)} | moved
         added = {"predict": tt.entry(_used(model, following) or unused, updates=predicted), "update": update}
     if unlisted:
-        filtered = substitute(plant.observed.values(), estimated)
+        filtered = tt.substitute(plant.observed.values(), estimated)
         signals = (replace(s, name=f"filtered {s.name}", role="output", trained=None) for s in plant.observed)
         added["observe"] = tt.entry(_used(model, filtered) or unused, dict(zip(signals, filtered, strict=True)))
     return replace(model, entries={**model.entries, **added})
@@ -156,7 +139,7 @@ def estimate_covariance(program: Program, state: Mapping[str, Array]) -> Array:
     """The covariance of a filter's unknowns in physical units, from a runner's `state()`."""
     radius = np.concatenate([signal.range.radius for signal in program.entries["update"].outputs if signal.range])
     factors = next(values for name, values in state.items() if name.startswith("covariance"))
-    return np.asarray(Covariance.matrix(factors, len(radius)) * np.outer(radius, radius))
+    return np.asarray(tt.Covariance.matrix(factors, len(radius)) * np.outer(radius, radius))
 
 
 def _estimate(signal: Signal, reach: Interval, unknown: Unknown) -> Value:
@@ -164,13 +147,13 @@ def _estimate(signal: Signal, reach: Interval, unknown: Unknown) -> Value:
         raise InputError(f"the range of '{signal.name}' has no width, so there is nothing to estimate. Widen it.")
     start = next(value for value in (unknown.initial, signal.initial, reach.middle) if value is not None)
     name = f"estimated {signal.name}"
-    return declare(Signal.checked(name, signal.shape, "estimate", *reach, signal.units, signal.labels, start))
+    return tt.declare(Signal.checked(name, signal.shape, "estimate", *reach, signal.units, signal.labels, start))
 
 
 def _sample(signal: Signal, reach: Interval) -> Value:
     """Its range is wider than what is measured, so that noise at the edge is not cut off."""
     name = f"measured {signal.name}"
-    return declare(replace(signal, name=name, role="input", range=reach.widened(1.25), initial=None, optional=True))
+    return tt.declare(replace(signal, name=name, role="input", range=reach.widened(1.25), initial=None, optional=True))
 
 
 def _used(model: Program, values: Sequence[Value]) -> list[Value]:
@@ -184,7 +167,7 @@ def _jacobian(values: Value, units: Array, unknowns: Sequence[Value], radius: Ar
     for row, (low, high) in bounded_rows(values, units, unknowns, radius):
         known = low == high
         if known.any():  # taken one by one, so that no work is left that only fed a known entry
-            row = join(lift(low[k]) if known[k] else row[k] for k in range(row.size))
+            row = tt.join(tt.lift(low[k]) if known[k] else row[k] for k in range(row.size))
         rows.append(row)
         nonzero.append(~known | (low != 0))
     return rows, np.array(nonzero)

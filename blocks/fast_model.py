@@ -9,19 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import codegen as tt
-from ..codegen import (
-    AdaptiveLayer,
-    Array,
-    InputError,
-    Interval,
-    Program,
-    Signal,
-    Value,
-    clip,
-    concatenate,
-    input,
-    maximum,
-)
+from ..codegen import AdaptiveLayer, Array, InputError, Interval, Program, Signal, Value
 from .plant_model import OperatingPoint, PlantModel
 from .realisation import Realisation
 from .signals import as_input, part, spread, trained_range
@@ -68,8 +56,8 @@ class FilteredStates:
         settled = np.linalg.solve(identity * (1 + 1e-12) - linear.a, linear.b * trained_range(command).radius)
         if np.abs(settled / linear.range.radius).max() > INTEGRATING:
             raise InputError("the plant all but integrates, so it has no trim. Model it with its stabiliser on.")
-        self._hidden = [input(f"(hidden {k})", low=-1, high=1) for k in range(linear.hidden)]
-        self._filter = linear.filtered("hidden states", concatenate([y.reshape(1) for y in outputs]), control)
+        self._hidden = [tt.input(f"(hidden {k})", low=-1, high=1) for k in range(linear.hidden)]
+        self._filter = linear.filtered("hidden states", tt.concatenate([y.reshape(1) for y in outputs]), control)
         # The observer integrates by the trapezoidal rule, so this is the continuous model that it follows exactly.
         to_rates = 2 / plant.sample_time * np.linalg.inv(linear.a + identity)
         names = *plant.outputs.labels, *plant.commands.labels, *plant.disturbances.labels
@@ -101,7 +89,9 @@ class ScaledModel:
     def __init__(self, model: FastModel) -> None:
         self.signals = [*model.states, *model.outputs, model.control, *model.slow]
         if not (len(model.states) and all(isinstance(s, Value) and s.is_input and s.size == 1 for s in self.signals)):
-            raise InputError("a fast model needs at least one state, and each signal must be a scalar made by input().")
+            raise InputError(
+                "a fast model needs at least one state, and each signal must be a scalar made by tt.input()."
+            )
         self.names: list[str] = [signal.signal.name for signal in self.signals]
         n, p = len(model.states), len(model.outputs)
         self.states, self.rows, self.causes = n, n + p, [*range(n), n + p]
@@ -131,7 +121,7 @@ class ScaledModel:
         self.slopes = slopes * unit[self.causes] / unit[: self.rows, None]
         self.gain = gain * unit[self.rows] / self.unit  # from the control to each place, in the steady state
         self.box = Interval(*((side[places] - self.rest) / self.unit for side in reach))
-        scaled = (concatenate([signal.reshape(1) for signal in self.signals]) - rest) / unit
+        scaled = (tt.concatenate([signal.reshape(1) for signal in self.signals]) - rest) / unit
         self.point, self.slow = scaled[places], [scaled[k : k + 1] for k in range(self.rows + 1, len(rest))]
 
     def place(self, name: str, among: int, what: str) -> int:
@@ -155,7 +145,7 @@ class ModelNetwork:
 
     def _features(self, causes: Value) -> Value:
         local = [bumps(causes[k], self.model.box, k, count) for k, count in self._units.items()]
-        return concatenate([causes, *local, *scheduled(causes, self.model.slow)])
+        return tt.concatenate([causes, *local, *scheduled(causes, self.model.slow)])
 
     def __call__(self, causes: Value) -> Value:
         """The model's rows."""
@@ -166,7 +156,7 @@ def bumps(x: Value, box: Interval, place: int, count: int) -> Value:
     """Triangles spread evenly inside a place's range. With a line, they make any curve that bends at their tips."""
     spacing = 2 * box.radius[place] / (count + 1)
     from_tips = (x - box.low[place]) / spacing - np.arange(1, count + 1)
-    return HEIGHT * maximum(1 - maximum(from_tips, -from_tips), 0.0)
+    return HEIGHT * tt.maximum(1 - tt.maximum(from_tips, -from_tips), 0.0)
 
 
 def scheduled(features: Value, slow: Sequence[Value]) -> list[Value]:
@@ -176,8 +166,8 @@ def scheduled(features: Value, slow: Sequence[Value]) -> list[Value]:
 
 def nudge(pushes: Value, features: Value) -> Value:
     """The change of a layer's weights, from a push on each of its rows at each of several points."""
-    directions = concatenate([features, np.full((len(features), 1), HEIGHT**2)], 1)
-    return clip(pushes.reshape(len(features), -1), -LARGEST_PUSH, LARGEST_PUSH).transpose() @ directions
+    directions = tt.concatenate([features, np.full((len(features), 1), HEIGHT**2)], 1)
+    return tt.clip(pushes.reshape(len(features), -1), -LARGEST_PUSH, LARGEST_PUSH).transpose() @ directions
 
 
 def leaky_update(layer: AdaptiveLayer, change: Value, leak: Value | float = 0.0) -> Value:

@@ -10,21 +10,7 @@ from functools import partial
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import (
-    AdaptiveLayer,
-    Array,
-    Calibration,
-    Entry,
-    InputError,
-    Interval,
-    Program,
-    Value,
-    clip,
-    join,
-    maximum,
-    named,
-    substitute,
-)
+from ..codegen import AdaptiveLayer, Array, Calibration, Entry, InputError, Interval, Program, Value
 from .candidate import Candidate
 from .evidence import Evidence, Guard
 from .learnable import Learnable
@@ -93,7 +79,7 @@ def learning_entry(
         raise InputError("learning needs one or more adaptive layers, and the outputs must depend on each of them.")
     reach = Interval(*np.hstack([signal.range for signal in outputs if signal.range]))
     target = tt.input("(target)", len(reach.low), low=reach.low, high=reach.high)
-    network = Learnable(inputs, join(outputs.values()), reach, layers, weights, calibration)
+    network = Learnable(inputs, tt.join(outputs.values()), reach, layers, weights, calibration)
     updates, outlier = learning_updates(network, target, learner, guard)
     return tt.entry(inputs, updates=updates, target=target, outlier=outlier)
 
@@ -108,35 +94,35 @@ def learning_updates(
 
     evidence = candidate = None
     if guard and learner.needs_evidence(network):
-        with named("forward pass"):
+        with tt.named("forward pass"):
             residual = (target - network.predicted) / widths
-        with named("evidence"):
+        with tt.named("evidence"):
             box = network.box
-            position = (join(network.given) - box.middle) / np.where(box.radius > 0, box.radius, np.inf)
+            position = (tt.join(network.given) - box.middle) / np.where(box.radius > 0, box.radius, np.inf)
             evidence = Evidence(position, residual, noise / widths, guard)
-        with named("candidate forward pass"):
+        with tt.named("candidate forward pass"):
             candidate = Candidate(network, evidence)
     trained = candidate.network if candidate else network
 
-    with named("candidate forward pass" if candidate else "forward pass"):
+    with tt.named("candidate forward pass" if candidate else "forward pass"):
         error = target - trained.predicted
         residual = error / widths
-    with named("outlier weighting"):
+    with tt.named("outlier weighting"):
         # Huber weighting. A lasting change raises the mean by a third with each sample, and so is soon believed.
         mean = learner_state("(mean error)", len(noise), noise, widths, np.maximum(FIRST_MEAN_ERROR * widths, noise))
         limit = WILD * mean
-        trusted = clip(error, -limit, limit)
-        trust = clip(limit / maximum(abs(error), limit), 0.0, 1.0)
-    with named("gradient"):
+        trusted = tt.clip(error, -limit, limit)
+        trust = tt.clip(limit / tt.maximum(abs(error), limit), 0.0, 1.0)
+    with tt.named("gradient"):
         steps = learner.steps(Lesson(trained, target, noise, trust, trusted, evidence))
-    with named("weight update"):
+    with tt.named("weight update"):
         changes, memory = candidate.vetted(steps, residual) if candidate else (network.changes(steps.layers), {})
 
         updates = steps.memory | memory
-        updates[mean] = maximum(mean + (abs(trusted) - mean) / RECENT_SAMPLES, noise)
+        updates[mean] = tt.maximum(mean + (abs(trusted) - mean) / RECENT_SAMPLES, noise)
         updates |= {state: state.reshape(-1) + change for state, change in zip(network.weights, changes, strict=True)}
         outlier = abs(error) > limit
-    results = substitute([*updates.values(), outlier], candidate.weights if candidate else {})
+    results = tt.substitute([*updates.values(), outlier], candidate.weights if candidate else {})
     *next_states, outlier = tt.on_master_weights(results)
     return dict(zip(updates, next_states, strict=True)), outlier
 

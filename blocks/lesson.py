@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import Array, Value, concatenate, lift
+from ..codegen import Array, Value
 from .evidence import Evidence
 from .learnable import Learnable
 
@@ -38,7 +38,7 @@ class Lesson:
         """Of the factory network, all over its range, shaped [point, output, weight]."""
         box = self.network.box
         points = np.random.default_rng(0).uniform(*box, (TYPICAL_POINTS, len(box.low)))
-        jacobian = tt.stack([concatenate(self.gradients(lift(unit))) for unit in np.eye(self.target.size)])
+        jacobian = tt.stack([tt.concatenate(self.gradients(tt.lift(unit))) for unit in np.eye(self.target.size)])
         return tt.evaluator(self.network.given, jacobian)(points)
 
     def gains(self, first_weight: int = 0) -> Array:

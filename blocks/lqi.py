@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import Array, InputError, Interval, Program, Value, lift
+from ..codegen import Array, InputError, Interval, Program, Value
 from .arguments import range_of
 from .reference_model import ReferenceModel
 
@@ -73,14 +73,16 @@ class ScheduledLqi:
         kept = tt.state("reference", 2, initial=[least, 0], low=[least, -fastest], high=[most, fastest])
         integral = tt.state("integral", low=-travel, high=travel)
         with tt.named("lqi"):
-            gains = lift(table[0]) if condition is None or len(table) == 1 else tt.interp(condition, self.knots, table)
+            gains = (
+                tt.lift(table[0]) if condition is None or len(table) == 1 else tt.interp(condition, self.knots, table)
+            )
             reference = tt.where(engaged, kept, tt.stack([tt.clip(state[0], least, most), 0.0]))
             course = tt.concatenate([reference, goal.reshape(1)])
             command = tt.sum(gains[:-2] * tt.concatenate([state, course])) + gains[-2] + integral
             # The integral goes no further than takes the command to a limit.
             room = tt.minimum(self.low - command, 0.0), tt.maximum(self.high - command, 0.0)
             change = tt.clip(gains[-1] * (state[0] - reference[0]), *room)
-            following = {engaged: lift(1.0), kept: self.reference.transition @ course}
+            following = {engaged: tt.lift(1.0), kept: self.reference.transition @ course}
             return LqiLaw(command, reference, integral, following | {integral: integral + change})
 
     def program(self, state: Value, condition: Value | None, goal: Value) -> Program:

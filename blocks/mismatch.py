@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import AdaptiveLayer, Entry, InputError, Interval, Value, lift
+from ..codegen import AdaptiveLayer, Entry, InputError, Interval, Value
 from .ekf import Ekf, check_drift
 from .learnable import Learnable
 from .learner import learning_updates
@@ -57,7 +57,7 @@ class Mismatch:
     def estimate(self, state: Value) -> tuple[Value, Value]:
         """The effect and the offset."""
         with tt.named("mismatch"):
-            centred, pushed = (self._layer(self._features(state, lift([place]))) for place in (0.0, 1.0))
+            centred, pushed = (self._layer(self._features(state, tt.lift([place]))) for place in (0.0, 1.0))
             effect = tt.clip(1.0 + (pushed - centred), self._settings.least_effect, MAX_EFFECT)[0]
             return effect, self._size * centred[0] + (1.0 - effect) * self._middle
 

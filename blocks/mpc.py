@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import Array, Entry, InputError, Interval, Program, Signal, Turn, Value, declare, join, lift
+from ..codegen import Array, Entry, InputError, Interval, Program, Signal, Turn, Value
 from .arguments import figures
 from .bounded_step import LARGEST_SLOPE, repeated
 from .memory import kept_within
@@ -113,14 +113,14 @@ class _Controller:
         count = sum(value.size for value in readings)
         started = tt.state("started", low=0, high=1)
         earlier = [kept_within(f"last {value.signal.name}", value.range) for value in model.held]
-        updates = {started: lift(1.0)} | dict(zip(earlier, self.held, strict=True))
+        updates = {started: tt.lift(1.0)} | dict(zip(earlier, self.held, strict=True))
         most = LARGEST_OFFSET * model.radius[:count]
-        drift = kept_within("state offset", Interval(-most, most)) if count else lift([])
-        x, bias = model.following(model.at(self.estimated, acted, earlier), drift), lift([])
+        drift = kept_within("state offset", Interval(-most, most)) if count else tt.lift([])
+        x, bias = model.following(model.at(self.estimated, acted, earlier), drift), tt.lift([])
         if count:
-            error = (join(readings) - x[:count]) * started
+            error = (tt.join(readings) - x[:count]) * started
             updates[drift] = drift = tt.clip(drift + mpc.offset_gain * error, -most, most)
-            x = tt.concatenate([join(readings) - (1 - mpc.measurement_gain) * error, x[count:]])
+            x = tt.concatenate([tt.join(readings) - (1 - mpc.measurement_gain) * error, x[count:]])
         updates[self.estimated] = x = tt.clip(x, *model.range)
         if measured:
             most = 2 * measured[0].range.radius
@@ -132,7 +132,7 @@ class _Controller:
     def _rollout(self, knots: Value, start: Value, drift: Value, wanted: Value) -> tuple[Value, Value]:
         """The slopes, with respect to the knots, of the weighted errors along the plan; and those errors."""
         mpc, model, limits = self.mpc, self.model, self.planner.limits
-        table, still = mpc.shares(np.arange(mpc.horizon)), lift(np.zeros((start.size, knots.size)))
+        table, still = mpc.shares(np.arange(mpc.horizon)), tt.lift(np.zeros((start.size, knots.size)))
         commands, most = self.planner.physical(knots), model.largest_sensitivity(mpc.horizon, limits.radius)
 
         def linearised(of_x: Value, shares: Value, before: Point, after: Point) -> list[Value]:
@@ -141,7 +141,7 @@ class _Controller:
             return [of_x, tt.clip(slopes, -LARGEST_SLOPE, LARGEST_SLOPE)]
 
         def predict(turn: Turn, carried: list[Value]) -> tuple[list[Value], list[Value]]:
-            shares = turn.rows(table) if mpc.moves > 1 else lift([1.0])
+            shares = turn.rows(table) if mpc.moves > 1 else tt.lift([1.0])
             u = tt.clip(shares @ commands, *limits) if mpc.moves > 1 else commands[0]
             before = model.at(carried[0], u, self.held)
             x = model.following(before, drift, packed=True)
@@ -153,7 +153,7 @@ class _Controller:
         _, (errors, *slopes) = tt.loop(mpc.horizon, predict, [start] if model.linear else [start, still])
         if model.linear:  # the slopes are constants, and so is all that follows from them alone
             for shares in table:
-                still, row = linearised(still, lift(shares), {}, {})
+                still, row = linearised(still, tt.lift(shares), {}, {})
                 slopes.append(row)
         return tt.stack(slopes).reshape(-1, knots.size), errors.reshape(-1)
 
@@ -161,7 +161,7 @@ class _Controller:
 def _present(signal: Signal) -> Value:
     """The model's own input under another name, since its `learn` keeps the first."""
     named = replace(signal, name=f"present {signal.name}", labels=tuple(signal.element_names()))
-    return declare(named)
+    return tt.declare(named)
 
 
 def _input_like(signal: Signal, name: str, elements: Array | slice = slice(None), rows: int = 1) -> Value:

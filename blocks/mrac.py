@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import Array, Entry, InputError, Interval, Program, Value, join, lift
+from ..codegen import Array, Entry, InputError, Interval, Program, Value
 from .arguments import figures, range_of
 from .lqi import ScheduledLqi
 from .memory import kept_within
@@ -108,7 +108,7 @@ class Mrac:
         mismatch = Mismatch(range_of(self.state, "state"), self.travel, self.adaptation)
         fault, share = tt.input("fault", low=0, high=1), tt.state("share", initial=1, low=0, high=1)
         effect, offset = mismatch.estimate(self.state)
-        network = lift(figures(weights, (self.weight_count,), "the weights"))
+        network = tt.lift(figures(weights, (self.weight_count,), "the weights"))
         if self.realisation:
             applied = tt.input("applied", low=self.baseline.low, high=self.baseline.high)
             # The filter is told what the plant is believed to feel, so the loop is as designed once that is learned.
@@ -151,13 +151,13 @@ class Mrac:
         ]
         points = [np.tile([*self.state_range.middle, middle + side * size / 4], (KNOTS, 1)) for side in (-1, 1)]
         row = tt.inputs_of(self.model.step)
-        change = tt.evaluator(row, join(tt.call(self.model, row)[0].values()))
+        change = tt.evaluator(row, tt.join(tt.call(self.model, row)[0].values()))
         down, up = (change(np.column_stack([rows, *knots])) for rows in points)
         slopes = (up - down) / (size / 2)
         if np.any(np.sum(slopes * slopes.mean(axis=0) / self.deviations**2, axis=1) <= 0):
             raise InputError("the model's answer to the actuator vanishes or reverses. Narrow the condition's range.")
         weights = least_squares_weights(slopes, self.deviations)
-        return lift(weights[0]) if self.condition is None else tt.interp(self.condition, knots[0], weights)
+        return tt.lift(weights[0]) if self.condition is None else tt.interp(self.condition, knots[0], weights)
 
     def _learning_from_innovations(
         self, mismatch: Mismatch, model: Realisation, applied: Value
@@ -168,7 +168,7 @@ class Mrac:
         innovation of a second filter, whose outputs never move.
         """
         told = model.filtered("innovation", self.state, applied)
-        unmoved = model.filtered("filtered command", lift(model.rest[: model.outputs]), applied)
+        unmoved = model.filtered("filtered command", tt.lift(model.rest[: model.outputs]), applied)
         weights, most = least_squares_weights(model.load_response, self.deviations), 2 * self.travel.radius
         position = kept_within("filtered position", self.travel.widened(2))
         unexplained = kept_within("unexplained", Interval(-most, most))
@@ -206,7 +206,7 @@ class Mrac:
         """Where the condition lies among the baseline's knots, from -1 to 1."""
         knots = self.baseline.knots
         if self.condition is None or len(knots) == 1:
-            return lift(0.0)
+            return tt.lift(0.0)
         return tt.interp(self.condition, knots, np.linspace(-1, 1, len(knots)))
 
 

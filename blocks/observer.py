@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from .. import codegen as tt
-from ..codegen import Value, map_rows
+from ..codegen import Value
 from .fast_model import ModelNetwork, leaky_update, normalised, nudge
 from .memory import incremented, learner_state
 
@@ -69,7 +69,7 @@ class Observer:
         if self._history:
             recalled, updates = self._recalled(self._latest(trusted))
             count = features.size
-            replayed = map_rows(lambda point: (point[count:-1] - layer(point[:count])) * point[-1], recalled)
+            replayed = tt.map_rows(lambda point: (point[count:-1] - layer(point[:count])) * point[-1], recalled)
             pushes, features = tt.concatenate([pushes, replayed]), tt.concatenate([features, recalled[:, :count]])
         return updates | {layer.weights: leaky_update(layer, nudge(pushes, features), LEAK * tt.sum(abs(push)))}
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import codegen as tt
-from ..codegen import Array, Calibration, InputError, Interval, Operand, Program, Signal, Value, join, lift, substitute
+from ..codegen import Array, Calibration, InputError, Interval, Operand, Program, Signal, Value
 from .arguments import figures, looked_up
 from .plant_sources import Ranges, Trained, read_plant
 from .signals import addressable, as_input, joined, separated, spread, trained_range
@@ -166,7 +166,7 @@ class PlantModel:
     @cached_property
     def measured_states(self) -> Array | None:
         """Which state each output is, if the outputs are all the states and nothing else."""
-        outputs, count = join(self.observed.values()), self.states.size
+        outputs, count = tt.join(self.observed.values()), self.states.size
         if not (outputs.is_selection and set(tt.variables_of([outputs])) <= set(self.next_state)):
             return None
         places = self.observe(np.arange(count), np.zeros(self.commands.size + self.disturbances.size)).astype(int)
@@ -184,10 +184,12 @@ class PlantModel:
 
     def equations(self, x: Operand, u: Operand, d: Operand = ()) -> tuple[Value, Value]:
         """f and h of symbolic vectors. A model that learns is taken at its factory weights."""
-        given = {state: lift(np.asarray(state.signal.initial)) for state in tt.states_of(self.program)}
+        given = {state: tt.lift(np.asarray(state.signal.initial)) for state in tt.states_of(self.program)}
         for variables, values in (list(self.next_state), x), (self.command_inputs, u), (self.disturbance_inputs, d):
-            given |= spread(lift(values), variables)
-        next_state, observed = substitute([join(self.next_state.values()), join(self.observed.values())], given)
+            given |= spread(tt.lift(values), variables)
+        next_state, observed = tt.substitute(
+            [tt.join(self.next_state.values()), tt.join(self.observed.values())], given
+        )
         return next_state, observed
 
     def advance(self, x: ArrayLike, u: ArrayLike, d: ArrayLike = ()) -> tuple[Array, Array]:

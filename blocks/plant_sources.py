@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from .. import codegen as tt
-from ..codegen import Array, InputError, Interval, Program, Signal, declare
+from ..codegen import Array, InputError, Interval, Program, Signal
 from .trim import Trim
 
 Ranges = Mapping[str, Mapping[str, Any]]
@@ -71,7 +71,7 @@ def _linear_program(system: Any, sample_time: float | None, ranges: Ranges) -> P
     assert inputs.range and outputs.range
     most = _state_bound(system, inputs.range, outputs.range)
     state = Signal.checked("state", system.nstates, "state", -most, most, labels=system.state_labels)
-    x, u = declare(state), declare(inputs)
+    x, u = tt.declare(state), tt.declare(inputs)
     step = tt.entry(
         [u], {replace(outputs, role="output"): system.C @ x + system.D @ u}, {x: system.A @ x + system.B @ u}
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import Array, InputError, Interval, Value, clip, concatenate, join, lift, stack, substitute, sum
+from ..codegen import Array, InputError, Interval, Value
 from .jacobian_bounds import bounded_rows
 from .plant_model import PlantModel
 from .signals import part, spread
@@ -26,7 +26,7 @@ class Predictor:
 
     def __init__(self, plant: PlantModel, tracked: Array) -> None:
         self.plant, self.fed_back, self.held = plant, plant.fed_back, plant.disturbance_inputs
-        outputs = join(plant.observed.values())[tracked]
+        outputs = tt.join(plant.observed.values())[tracked]
         self.sensed = np.flatnonzero(np.hstack([[s.role == "output"] * s.size for s in plant.observed])[tracked])
         learners = [entry for entry in plant.program.entries.values() if entry.learns]
         learning = [
@@ -35,7 +35,7 @@ class Predictor:
         following = plant.memory_behind([outputs, *learning])
         self._states, states = list(following), plant.state_signal(following)
         unknowns = [*self._states, *plant.command_inputs]
-        self._outputs, self._next = outputs, join(following.values())
+        self._outputs, self._next = outputs, tt.join(following.values())
         variables = tt.variables_of([self._outputs, self._next])
         if set(plant.command_inputs).isdisjoint(variables):
             raise InputError("the command has no effect on the tracked outputs. Check `command` and `weights`.")
@@ -63,7 +63,7 @@ class Predictor:
         A packed learned layer has the tuned kernels, but each use of one takes its own copy of the weights in RAM.
         """
         (x,) = _evaluated([self._next], point, packed)
-        return clip(concatenate([x[: drift.size] + drift, x[drift.size :]]), *self.range)
+        return tt.clip(tt.concatenate([x[: drift.size] + drift, x[drift.size :]]), *self.range)
 
     def outputs(self, point: Point, packed: bool = False) -> Value:
         return _evaluated([self._outputs], point, packed)[0]
@@ -101,20 +101,20 @@ class Slopes:
         def block(numbers: list[int], columns: Array) -> Value:
             low, high = (side[numbers][:, columns] for side in self.bounds)
             if np.array_equal(low, high):
-                return lift(low)
-            return stack(_evaluated([self._rows[number][columns] for number in numbers], point, packed=True))
+                return tt.lift(low)
+            return tt.stack(_evaluated([self._rows[number][columns] for number in numbers], point, packed=True))
 
         products = []
         for (columns, commanded), numbers in alike.items():
-            total = lift(np.zeros((len(numbers), of_x.shape[1])))
+            total = tt.lift(np.zeros((len(numbers), of_x.shape[1])))
             if columns:
-                total += sum(block(numbers, np.array(columns))[:, None] * of_x[list(columns)].transpose(), -1)
+                total += tt.sum(block(numbers, np.array(columns))[:, None] * of_x[list(columns)].transpose(), -1)
             if commanded:
                 direct = block(numbers, count + np.arange(len(unit))) * unit
                 total += (direct[:, None] * shares[:, None]).reshape(*total.shape)
             products.append(total)
-        return concatenate(products)[np.argsort(np.concatenate(list(alike.values())))]
+        return tt.concatenate(products)[np.argsort(np.concatenate(list(alike.values())))]
 
 
 def _evaluated(values: list[Value], point: Point, packed: bool) -> list[Value]:
-    return substitute(values if packed else tt.on_master_weights(values), point)
+    return tt.substitute(values if packed else tt.on_master_weights(values), point)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import Array, Interval, Program, Signal, Value, declare, join, split
+from ..codegen import Array, Interval, Program, Signal, Value
 
 
 def trained_range(signal: Signal) -> Interval:
@@ -43,12 +43,12 @@ def part(signal: Signal, elements: Sequence[int] | Array, name: str | None = Non
 
 
 def as_input(signal: Signal) -> Value:
-    return declare(replace(signal, role="input", trained=None))
+    return tt.declare(replace(signal, role="input", trained=None))
 
 
 def spread(vector: Value, variables: Sequence[Value]) -> dict[Value, Value]:
     """Each variable's part of a vector in which they lie side by side."""
-    return dict(zip(variables, split(vector, variables), strict=True))
+    return dict(zip(variables, tt.split(vector, variables), strict=True))
 
 
 def addressable(program: Program, names: Collection[str]) -> Program:
@@ -69,7 +69,7 @@ def separated(program: Program, elements: Collection[str]) -> Program:
         return [signal] if whole else [part(signal, [k]) for k in range(signal.size)]
 
     inputs = {
-        value: [declare(piece) for piece in parts]
+        value: [tt.declare(piece) for piece in parts]
         for value in tt.inputs_of(program.step)
         if (parts := pieces(value.signal)) != [value.signal]
     }
@@ -82,5 +82,5 @@ def separated(program: Program, elements: Collection[str]) -> Program:
         return program
     arguments = [piece for value in tt.inputs_of(program.step) for piece in inputs.get(value, [value])]
     step = tt.entry(arguments, outputs, tt.updates_of(program.step))
-    step = tt.rewire(step, arguments, {value: join(parts) for value, parts in inputs.items()})
+    step = tt.rewire(step, arguments, {value: tt.join(parts) for value, parts in inputs.items()})
     return replace(program, entries={"step": step} | {name: e for name, e in program.entries.items() if e.learns})

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import codegen as tt
-from ..codegen import InputError, Program, Value, declare
+from ..codegen import InputError, Program, Value
 from .arguments import figures, range_of
 
 LOWEST_VALID = 2.0**-10  # of a sensor's range, above its low end
@@ -59,7 +59,7 @@ def supervisor(
         raise InputError(f"stuck_after must be 'auto', 1 to {LONGEST_PATIENCE:,} samples, or None for no such check.")
     if respond_within not in counts:
         raise InputError(f"respond_within is {respond_within!r}. Use from 1 to {LONGEST_PATIENCE:,} samples.")
-    measured, wanted = (declare(replace(v.signal, optional=True)) for v in (outputs, commands))
+    measured, wanted = (tt.declare(replace(v.signal, optional=True)) for v in (outputs, commands))
 
     with tt.named("supervisor"):
         # A missing sample is NaN or the lowest code, and either way is not greater than anything.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .. import codegen as tt
-from ..codegen import AdaptiveLayer, Calibration, Entry, InputError, Interval, Program, Value, declare, substitute
+from ..codegen import AdaptiveLayer, Calibration, Entry, InputError, Interval, Program, Value
 from .arguments import figures
 from .evidence import Guard
 from .learner import Learner, learning_entry
@@ -100,7 +100,7 @@ def with_trim(program: Program, trim: Trim, learner: Learner, calibration: Calib
         behind = gaps(steady)
         undone = steady + measured - corrected(steady, behind)
         updates = tt.updates_of(prime)
-        updates = dict(zip(updates, substitute(updates.values(), {measured: undone}), strict=True))
+        updates = dict(zip(updates, tt.substitute(updates.values(), {measured: undone}), strict=True))
         prime = tt.entry(inputs, tt.outputs_of(prime), updates | {lags: lags + shares * behind})
 
     step, prime, unobserved = _with_free_copy(step, prime)
@@ -118,8 +118,8 @@ def _with_free_copy(step: Entry, prime: Entry) -> tuple[Entry, Entry, Entry]:
     The observer hides a wrong correction, so a learner that saw the primed state would wander.
     """
     outputs, stepped, primed = tt.outputs_of(step), tt.updates_of(step), tt.updates_of(prime)
-    copies = {state: declare(replace(state.signal, name=f"(free {state.signal.name})")) for state in stepped}
-    output, *free = substitute([*outputs.values(), *stepped.values()], copies)
+    copies = {state: tt.declare(replace(state.signal, name=f"(free {state.signal.name})")) for state in stepped}
+    output, *free = tt.substitute([*outputs.values(), *stepped.values()], copies)
     calls = tt.state("(calls)", low=0, high=WARMUP)
     stepped[calls] = primed[calls] = tt.minimum(calls + 1, WARMUP)
     for (state, copy), next_state in zip(copies.items(), free, strict=True):

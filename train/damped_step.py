@@ -51,12 +51,12 @@ def damped_step(
 def nielsen(damping: Array, accepted: Array, gain_ratio: Array, attempt: int) -> Array:
     """The better the model foretold the gain, the less damping the next step needs."""
     relief = np.maximum(0.1, 1 - (2 * gain_ratio - 1) ** 3)
-    return np.maximum(damping * np.where(accepted, relief, 3.0 * 2**attempt), 1e-14)
+    return np.asarray(np.maximum(damping * np.where(accepted, relief, 3.0 * 2**attempt), 1e-14))
 
 
 def marquardt(damping: Array, accepted: Array, *_: object) -> Array:
     """Fixed factors, for a curvature that is only an estimate."""
-    return np.clip(damping * np.where(accepted, 0.3, 10), 1e-6, 1e4)
+    return np.asarray(np.clip(damping * np.where(accepted, 0.3, 10), 1e-6, 1e4))
 
 
 def _solver(matrix: Array) -> Solver:

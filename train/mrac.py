@@ -115,5 +115,5 @@ def _script(
 
 
 def _ends(scalar: Value | None) -> tuple[float, float]:
-    low, high = (0.0, 0.0) if scalar is None else np.ravel(scalar.node.data.range)
+    low, high = (0.0, 0.0) if scalar is None else np.ravel(scalar.range)
     return low, high

@@ -1,9 +1,13 @@
 """What the builder offers to blocks."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import trimtab.codegen as tt
+from trimtab import blocks
 from trimtab.blocks import Ekf, learning_entry
 from trimtab.pipeline import compile_model
 
@@ -56,3 +60,9 @@ def test_bad_input_is_refused():
     ]:
         with pytest.raises(tt.InputError, match=message):
             make()
+
+
+def test_no_block_reaches_into_the_graph():
+    """Import-linter sees the imports, but not the attributes."""
+    sources = {path.name: path.read_text(encoding="utf-8") for path in Path(blocks.__file__).parent.rglob("*.py")}
+    assert [name for name, text in sources.items() if re.search(r"\.(nodes?|data|rewritten|roots)\b", text)] == []

@@ -35,7 +35,7 @@ class Networks:
     @property
     def standardiser(self) -> tuple[Array, Array]:
         """The slope and the offset that take each input to [-1, 1]."""
-        low, high = np.hstack([value.node.data.range for value in self.inputs])
+        low, high = np.hstack([value.range for value in self.inputs])
         return 2 / (high - low), (low + high) / (low - high)
 
     @property

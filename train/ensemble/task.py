@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.stats import qmc
 
+from ...blocks.arguments import figures
 from ...blocks.tracker import Tracker
 from ...codegen import InputError
 from ...codegen.graph import Array
@@ -51,10 +52,8 @@ class Task:
     def __post_init__(self) -> None:
         commands, sensors = self.tracker.applied.size, self.tracker.measured.size
         for name in "low", "high", "step", "effort", "noise", "disturbance":
-            figures, size = np.ravel(getattr(self, name)), sensors if name == "noise" else commands
-            if len(figures) not in (1, size) or not np.isfinite(figures).all():
-                raise InputError(f"the task's '{name}' must be finite: one figure, or one for each of {size}.")
-        (low, high), step, sensed = self.levels[[0, -1]], np.ravel(self.step), self.tracker.measured.node.data.range
+            figures(getattr(self, name), sensors if name == "noise" else commands, f"the task's '{name}'")
+        (low, high), step, sensed = self.levels[[0, -1]], np.ravel(self.step), self.tracker.measured.range
         if not np.all((step > 0) & (step <= (high - low) / 2)):
             raise InputError("the task's step must be above zero, and at most half the way from 'low' up to 'high'.")
         if np.any((low < sensed.low[:commands]) | (high > sensed.high[:commands])):
