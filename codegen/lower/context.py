@@ -141,7 +141,7 @@ class Context:
         if role == "learner" and (numbered := re.fullmatch(r"\((.+) (\d+)\)", name)):  # memory for one layer's weights
             layers = (s.data.name for s in self.states if s.data.name.startswith(f"weights {numbered[2]} of "))
             name = f"{numbered[1]} {next(layers, numbered[2])}"
-        own = re.sub(rf"\bweights( \d+)? of |^\(?{role}\)?$", "", name)  # such as "weights 0 of fc1"
+        own = re.sub(rf"'|\bweights( \d+)? of |^\(?{role}\)?$", "", name)  # such as "weights 0 of fc1"
         return self._members(f"{role}_{identifier(own)}".rstrip("_"))
 
     def remainder(self, node: Node, dtype: str) -> Ref:

@@ -24,6 +24,7 @@ from .walk import Walk
 
 LAYERS = (op.DENSE, op.LEARNED_DENSE)
 WIDEST_TABLED_RECTIFIER = 8.0
+SHORTEST_FACTORED_TABLE = 256  # entries; a shorter one is worth the second product that it saves
 SHARED_SCALE_RATIO = 16  # which costs an element 4 of its 30 bits at most
 NARROW, WIDE = Want(NARROW_BITS), Want(WIDE_BITS, slack=1)
 
@@ -217,9 +218,11 @@ class FixedLowering(Walk):
 
     def _scales_both_ways(self, node: Node, coefficient: Array) -> bool:
         """Learned weights times a factor for each row and one for each column, which as one would be a long table."""
+        if not self._learns or node.size < SHORTEST_FACTORED_TABLE:
+            return False
         own = node.operands[1].data
         counts = [len(np.unique(factors)) for factors in (own, coefficient, own * coefficient)]
-        return self._learns and counts[2] > 4 * (counts[0] + counts[1])
+        return counts[2] > 4 * (counts[0] + counts[1])
 
     def _is_open_sum(self, node: Node) -> bool:
         return (

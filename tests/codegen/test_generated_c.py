@@ -54,17 +54,18 @@ def test_the_c_is_as_it_was_last_reviewed(name, request):
 
 @cache
 def learner():
-    return analysed(blocks.with_learner(tt.read_onnx(mlp([3, 12, 12, 1], "Relu"), ranges=UNIT), blocks.Ekf()))
+    return analysed(blocks.with_learner(tt.read_onnx(mlp([3, 16, 16, 1], "Relu"), ranges=UNIT), blocks.Ekf()))
 
 
 @pytest.mark.parametrize("target", ["cortex-m4f", "cortex-m0plus"])
-def test_a_learner_runs_each_stage_once_and_stores_nothing_else_as_long_as_its_weights(target):
+def test_a_learner_runs_each_stage_once_and_stores_no_bound_or_scale_for_each_weight(target):
     lowered = lowered_to(learner(), "int16", target)
     calls = re.findall(r"^ +(?:\*status \|= )?net_(?:learn_|(?=kalman))(\w+)\(", emit(lowered, "net")["net.c"], re.M)
     wanted = ["forward_pass", "evidence", "jacobian", "kalman_update", "store_weights"]
     assert [call for call in calls if call in wanted] == wanted and not any("_part_" in call for call in calls)
-    long = [table.name for table in Constants(lowered).tables if table.size in (12 * 12, 12 * 13)]
-    assert long == ["weights_fc2 initial"]
+    long = [table.name for table in Constants(lowered).tables if table.size in (16 * 16, 16 * 17)]
+    # Where the last block of rows is short, the working copy's layout takes a table too.
+    assert [name for name in long if name != "working_weights_fc2 positions"] == ["weights_fc2 initial"]
 
 
 def test_awkward_names_stay_apart_and_stay_text():
