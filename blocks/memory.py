@@ -26,4 +26,4 @@ def cycling(name: str, period: int) -> tuple[Value, Value]:
 
 
 def incremented(counter: Value, period: int) -> Value:
-    return where(counter == period - 1, 0, counter + 1)
+    return where(counter < period - 1, counter + 1, 0)
