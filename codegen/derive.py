@@ -62,7 +62,9 @@ def pull_back(output: Node, cotangent: Node, variables: Sequence[Node]) -> list[
                 "comes after it."
             )
         with named(NodeName(f"{node.label} derivative")):
-            for operand, share in zip(node.operands, node.operation.pullback(node, gradients[node]), strict=True):
-                if share is not None and operand in varying:
-                    gradients[operand] = add(gradients[operand], share) if operand in gradients else share
+            for operand, contribution in zip(
+                node.operands, node.operation.pullback(node, gradients[node]), strict=True
+            ):
+                if contribution is not None and operand in varying:
+                    gradients[operand] = add(gradients[operand], contribution) if operand in gradients else contribution
     return [gradients.get(variable) or constant(0, variable.size) for variable in variables]

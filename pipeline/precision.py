@@ -188,7 +188,7 @@ class PrecisionSearch:
     def _before_jumps(self) -> set[str]:
         """Rounding there can flip a decision that no sample happened to be near."""
         analysis, limits = self.analysis, self.analysis.calibration.limits
-        exact = {node for node in analysis.whole if node in limits and limits[node].magnitude.max() < 2**15}
+        exact = {node for node in analysis.integers if node in limits and limits[node].magnitude.max() < 2**15}
         nodes = (node for entry in analysis.program.signal_entries.values() for node in entry.nodes)
         jumps = [node for node in nodes if node.operation.jumps and not exact >= set(node.operands)]
         return analysis.layers.feeding(analysis.program, jumps)

@@ -33,7 +33,7 @@ class Scope:
             return buffer.name, 0
         self.used.add("state")
         if buffer.kind == "scratch":
-            return f"state->{self.function.name}_{buffer.dtype}", self.function.places[buffer.name]
+            return f"state->{self.function.name}_{buffer.dtype}", self.function.offsets[buffer.name]
         bank = f"[state->{buffer.channel}_banks[{self.unit.prefix.upper()}_{'SPARE' if writing else 'HELD'}_BANK]]"
         return f"state->{buffer.name}{bank if buffer.kind == 'banked' else ''}", 0
 
@@ -102,13 +102,12 @@ class ElementPrinter:
         if expr.op == "accumulator":
             return "sum"
         if expr.op == "lookup":
-            return f"{'(int32_t)' * (expr.data.dtype == 'int16')}{self._lookup(expr)}"
+            return f"{'(int32_t)' if expr.data.dtype == 'int16' else ''}{self._lookup(expr)}"
         if expr.op == "load":
-            return (
-                f"{'(int32_t)' * (expr.data.buffer.dtype == 'int16')}{self._element(expr.data, self.loop.loads[expr])}"
-            )
+            cast = "(int32_t)" if expr.data.buffer.dtype == "int16" else ""
+            return cast + self._element(expr.data, self.loop.loads[expr])
         if len(expr.data) > 1:
-            return f"{'(int32_t)' * (not expr.real)}{self._entry(self.loop.literals[expr])}"
+            return f"{'' if expr.real else '(int32_t)'}{self._entry(self.loop.literals[expr])}"
         if expr.real and np.isnan(expr.data[0]):
             self.unit.helpers.add("from_bits")
             return f"{self.unit.prefix}_from_bits(0x7FC00000)"
@@ -116,9 +115,12 @@ class ElementPrinter:
 
     def _lookup(self, expr: Expr) -> str:
         """A constant part of the index goes into the address, where it costs no addition."""
-        table, (index,), start = self.unit.constant(expr.data), expr.operands, 0
+        table = self.unit.constant(expr.data)
+        (index,) = expr.operands
+        start = 0
         if index.op == "add" and (constant := uniform(index.operands[1])):
-            index, start = index.operands[0], int(constant)
+            index = index.operands[0]
+            start = int(constant)
         if index.op != "multiply" or (index.bounds and index.bounds.low.min() < 0):  # a stored program has no bounds
             return f"{f'(&{table}[{start}])' if start else table}[{self._print(index)}]"
         if index not in self._rows:  # the columns of one row
@@ -127,10 +129,10 @@ class ElementPrinter:
         return f"{self._rows[index]}[{start}]"
 
     def _operation(self, expr: Expr) -> str:
-        scalar, suffix = SCALARS[expr.op], "f" * expr.real
+        scalar, suffix = SCALARS[expr.op], "f" if expr.real else ""
         called = re.match(r"\{p\}_(\w+)(\{f\})?", scalar.c)
         if called:
-            self.unit.helpers.add(called[1] + suffix * bool(called[2]))
+            self.unit.helpers.add(called[1] + suffix if called[2] else called[1])
         if scalar.raises:
             self.scope.used.add("status")
         texts = [self._print(operand) if called else self._enclosed(operand) for operand in expr.operands]
@@ -160,12 +162,13 @@ class ElementPrinter:
             return None
         value, shift = expr.operands[0], 0
         if value.op == "shift_right" and self._uses[value] == 1 and (amount := uniform(value.operands[1])):
-            value, shift = value.operands[0], int(amount)
+            value = value.operands[0]
+            shift = int(amount)
         operand = self._print(value)
         name = f"v{len(self.lines)}"
         arguments = f"{name}, {operand}, {form[1]}, {'asr' if shift else 'lsl'}, {shift}"
         if expr.op == "saturate":
             self.scope.used.add("status")
-        macro = self.unit.macro(f"{'QUIET_' * (expr.op == 'clamp')}{form[0]}")
+        macro = self.unit.macro(f"{'QUIET_' if expr.op == 'clamp' else ''}{form[0]}")
         self.lines += [f"int32_t {name};", f"{macro}({arguments});"]
         return name

@@ -54,8 +54,9 @@ def _interface(lowered: Lowered, name: str) -> dict[str, Any]:
 
 
 def port_macros(lowered: Lowered, name: str) -> dict[str, dict[str, tuple[str, str]]]:
-    """By the macro that counts an array's elements, and by each one's index macro: its name and figures, as comment."""
-    step, namer = lowered.calls["step"], Namer()
+    """By the macro that counts an array's elements, and by each one's index macro: its name and scaling, as comment."""
+    step = lowered.calls["step"]
+    namer = Namer()
     stems: dict[Port, str] = {}
     for call in [step, *lowered.calls.values()]:
         entry = "" if call is step else f"{call.name.upper()}_"

@@ -33,7 +33,7 @@ from .text import C_TYPES, comment, indented
 from .unit import Unit
 
 MOST_PAIRED_CHECKS = 128  # inputs; each pair takes 12 bytes of code
-UNROLLED_OPERATIONS = 48  # in one turn of a loop over elements
+UNROLLED_OPERATIONS = 48  # in one iteration of a loop over elements
 FEWEST_UNROLLED_IN_LEARNING = 8  # elements; a learner's many short loops take little of its time, and most of its code
 _INLINED = Require | Unfrozen | Publish | Acquire | KalmanUpdate | KalmanPredict
 _OWN_ENTRIES = ("step", "learn", "refresh", "predict", "update")  # no helper's name starts with one of these
@@ -44,11 +44,11 @@ def declaration(prefix: str, function: Function, buffer: Buffer) -> str:
     is_input = buffer.name == "in" or codes_of_inputs
     kind = "float" if buffer.name == "values" else f"{prefix}_{'input' if is_input else 'output'}"
     kind = "uint32_t" if buffer.name == "blob" else kind
-    return f"{'const ' * (buffer.kind == 'argument')}{kind} *{buffer.name}"
+    return f"{'const ' if buffer.kind == 'argument' else ''}{kind} *{buffer.name}"
 
 
 def signature(prefix: str, function: Function) -> str:
-    parameters = [f"{prefix}_state *state"] * function.has_state
+    parameters = [f"{prefix}_state *state"] if function.has_state else []
     parameters += [declaration(prefix, function, buffer) for buffer in function.parameters]
     return f"{f'{prefix}_status' if function.has_status else 'void'} {prefix}_{function.name}({', '.join(parameters)})"
 
@@ -58,7 +58,7 @@ def _braced(head: str, body: list[str]) -> list[str]:
 
 
 def _defined(head: str, body: list[str], about: str = "") -> str:
-    return "\n".join([f"/* {about} */"] * bool(about) + [head, "{", *indented(body), "}"])
+    return "\n".join(([f"/* {about} */"] if about else []) + [head, "{", *indented(body), "}"])
 
 
 class FunctionPrinter:
@@ -75,7 +75,7 @@ class FunctionPrinter:
             body += ["unsigned char *bytes = (unsigned char *)state;", *clear]
             self.scope.used.add("state")
         body += self._by_layer(function.body, function.name)
-        names = ["state"] * function.has_state + [buffer.name for buffer in function.parameters]
+        names = (["state"] if function.has_state else []) + [buffer.name for buffer in function.parameters]
         body = [f"(void){name};" for name in names if name not in self.scope.used] + body
         if "status" in self.scope.used:
             body = [
@@ -85,7 +85,7 @@ class FunctionPrinter:
             ]
         if function.has_status:
             body.append(f"return {'flags' if 'status' in self.scope.used else f'{self.prefix.upper()}_OK'};")
-        self.unit.functions.append(_defined("static " * (not public) + signature(self.prefix, function), body))
+        self.unit.functions.append(_defined(("" if public else "static ") + signature(self.prefix, function), body))
 
     def _helper(
         self, name: str, qualifier: str, body: list[str], used: set[str], about: str = "", extra: Sequence[str] = ()
@@ -101,22 +101,26 @@ class FunctionPrinter:
 
     def _by_layer(self, statements: Sequence[Statement], here: str) -> list[str]:
         """Calls of a function for each layer, but for the one that this code is in, copies of inputs, and guards."""
-        lines, needed = [], [statement for statement in statements if not is_idle(statement, self.function.places)]
+        lines = []
+        needed = [statement for statement in statements if not is_idle(statement, self.function.offsets)]
         for (label, inline), group in groupby(needed, lambda s: (s.label, isinstance(s, _INLINED))):
             members = list(group)
             lines += self._block(members) if inline or label in (here, INPUTS) else [self._layer(label, members)]
         return lines
 
     def _layer(self, label: str, statements: Sequence[Statement]) -> str:
-        outer, self.scope = self.scope, Scope(self.unit, self.function)
-        body, used = self._block(statements), self.scope.used
+        outer = self.scope
+        self.scope = Scope(self.unit, self.function)
+        body = self._block(statements)
+        used = self.scope.used
         self.scope = outer
         outer.used |= used
         kept = all(isinstance(s, Assign) and s.target.buffer.kind in ("state", "result") for s in statements)
-        role = label, "_store" * (kept and (label, "") in self._parts)
+        role = label, "_store" if kept and (label, "") in self._parts else ""
         self._parts[role] += 1
-        kind = "entry_" * (self.function.name not in _OWN_ENTRIES) + self.function.name
-        name = self.unit.name(kind, label, role[1] + f"_part_{self._parts[role]}" * (self._parts[role] > 1))
+        kind = self.function.name if self.function.name in _OWN_ENTRIES else f"entry_{self.function.name}"
+        part = f"_part_{self._parts[role]}" if self._parts[role] > 1 else ""
+        name = self.unit.name(kind, label, role[1] + part)
         return f"{name}({', '.join(self._helper(name, 'static', body, used, comment(label)))});"
 
     def _block(self, statements: Sequence[Statement]) -> list[str]:
@@ -173,10 +177,10 @@ class FunctionPrinter:
         return self._loop("i", samples.size, 1, _braced(f"if ({self.unit.macro('RARELY')}({invalid}))", refuse))
 
     def _loop(self, counter: str, count: int, operations: int, body: list[str]) -> list[str]:
-        turns = min(count, UNROLLED_OPERATIONS // max(operations, 1))
-        turns = turns if turns == count else min(turns, 4)
+        unrolled = min(count, UNROLLED_OPERATIONS // max(operations, 1))
+        unrolled = unrolled if unrolled == count else min(unrolled, 4)
         often = self.function.name in self.unit.lowered.calls and not self.unit.lowered.compact
-        hint = [f"{self.unit.macro('UNROLL')}({turns})"] if turns > 1 and often else []
+        hint = [f"{self.unit.macro('UNROLL')}({unrolled})"] if unrolled > 1 and often else []
         return hint + self._counted(counter, count, body)
 
     def _counted(self, counter: str, count: int, body: list[str]) -> list[str]:
@@ -197,8 +201,8 @@ class FunctionPrinter:
             operations = UNROLLED_OPERATIONS
         if assign.reduce:
             kind, start, combined = self._reduction(assign, printer.text)
-            turn = self._loop("j", nest.width, operations, [*printer.lines, f"total = {combined};"])
-            lines = [f"{kind} total = {start};", *turn, f"{destination} = total;"]
+            inner = self._loop("j", nest.width, operations, [*printer.lines, f"total = {combined};"])
+            lines = [f"{kind} total = {start};", *inner, f"{destination} = total;"]
         else:
             lines = [*printer.lines, _stored(destination, printer.text, target.buffer)]
             lines = self._loop("j", nest.width, operations, lines) if nest.width > 1 else lines
@@ -213,7 +217,7 @@ class FunctionPrinter:
         real = assign.value.real
         if assign.reduce == "add":
             return "float" if real else "int32_t", "-0.0f" if real else "0", f"total + ({text})"
-        self.unit.helpers.add(helper := f"max{'f' * real}")
+        self.unit.helpers.add(helper := f"max{'f' if real else ''}")
         return (
             "float" if real else "int32_t",
             "-FLT_MAX" if real else "INT32_MIN",
@@ -237,7 +241,8 @@ class FunctionPrinter:
         bias = "NULL" if plan.bias_first else self.scope.array(product.bias)[0]
         self.scope.used |= inner.used
         if dense.workspace:
-            key, sums = (plan, product.source.size, size, *types.values()), self.scope.pointer(dense.workspace)
+            key = (plan, product.source.size, size, *types.values())
+            sums = self.scope.pointer(dense.workspace)
             if key not in self.unit.layer_kernels:
                 name = self.unit.name("kernel", f"{key[1]} to {size}")
                 self.unit.layer_kernels[key] = name, render(kernel.layer_template, name=name, **shape)
@@ -271,10 +276,10 @@ def _described(dense: Dense) -> list[str]:
     group = product.kernel.stored_group(product.source.size)
     lines = [
         f"Dense, {product.source.size} -> {dense.target.size}{comment(''.join(curves))}. {formats.values} values times "
-        f"{'learned ' * (product.weights.kind == 'banked')}{formats.weights} weights"
-        f"{f', shifted right by {formats.shift}' * bool(formats.shift)}, summed in {formats.sums}.",
-        f"Rows lie in blocks of {plan.rows}: {'the biases, then ' * plan.bias_first}the weights, {group} from each row "
-        "in turn.",
+        f"{'learned ' if product.weights.kind == 'banked' else ''}{formats.weights} weights"
+        f"{f', shifted right by {formats.shift}' if formats.shift else ''}, summed in {formats.sums}.",
+        f"Rows lie in blocks of {plan.rows}: {'the biases, then ' if plan.bias_first else ''}the weights, "
+        f"{group} from each row in turn.",
     ]
     if product.scales:
         inputs, sums = (" to ".join(dict.fromkeys(f"{end:.3g}" for end in ends)) for ends in product.scales)

@@ -37,7 +37,7 @@ def kalman_call(scope: Scope, call: KalmanUpdate | KalmanPredict) -> str:
     values |= {"layout": layout, "fixed": fixed, "floating": floating, "real": partial(number, real=True)}
     values |= dict.fromkeys(["pattern", "blocks", "skipped", "boundaries"], "")
     values |= {key: unit.constant(table) for key, table in kalman_tables(call).items()}
-    unit.helpers.update(["UNROLL", *["RESTRICT"] * (not scaling)])
+    unit.helpers.update(["UNROLL"] if scaling else ["UNROLL", "RESTRICT"])
     if scaling:
         unit.helpers.update(["min", "max"])
         _define(unit, "kalman_loops_fixed.c.j2", inverse_roots=values["inverse_roots"])
@@ -55,11 +55,12 @@ def kalman_call(scope: Scope, call: KalmanUpdate | KalmanPredict) -> str:
             _define(unit, "kalman_loops_float.c.j2", largest=max(blocks))
         scope.used.add("status")
     _define(unit, f"kalman_{kind}_{arithmetic}.c.j2", **values)
-    return f"{'*status |= ' * (kind == 'update')}{name}({', '.join(map(scope.pointer, refs))});"
+    return f"{'*status |= ' if kind == 'update' else ''}{name}({', '.join(map(scope.pointer, refs))});"
 
 
 def bank_lines(scope: Scope, statement: Acquire | Publish) -> list[str]:
-    p, banks = scope.unit.prefix, f"state->{statement.channel}_banks"
+    p = scope.unit.prefix
+    banks = f"state->{statement.channel}_banks"
     scope.used.add("state")
     if isinstance(statement, Acquire):
         return [f"{p}_hold_latest_bank({banks});"]
@@ -69,7 +70,9 @@ def bank_lines(scope: Scope, statement: Acquire | Publish) -> list[str]:
 
 
 def transfer_lines(scope: Scope, transfer: Transfer) -> list[str]:
-    p, last, saving = scope.unit.prefix, transfer.blob.size - 1, transfer.blob.kind == "result"
+    p = scope.unit.prefix
+    last = transfer.blob.size - 1
+    saving = transfer.blob.kind == "result"
     _define(scope.unit, "saving.c.j2", nibbles=CRC_NIBBLES.data)
     scope.used.add("blob")
     marks = [(f"blob[{k}]", f"0x{word:X}u") for k, word in enumerate(blob.header(transfer))]

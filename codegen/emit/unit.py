@@ -43,7 +43,7 @@ class Unit:
 
     def pointee(self, buffer: Buffer) -> str:
         """The type that a pointer into the buffer points to. On the AVR, constants are in another address space."""
-        return f"const {f'{self.prefix.upper()}_FLASH ' * (buffer.kind == 'constant')}{C_TYPES[buffer.dtype]}"
+        return f"const {f'{self.prefix.upper()}_FLASH ' if buffer.kind == 'constant' else ''}{C_TYPES[buffer.dtype]}"
 
     def constant(self, table: Buffer) -> str:
         """The C name of a table."""

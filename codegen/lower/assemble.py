@@ -86,8 +86,8 @@ class _Assembler:
             scale, _ = self.context.loop_grid(state)
             values = self.limits(state) if declared else self.limits(state).widened(HEADROOM)
             return Format("int32", scale, 0 * scale, Interval(*np.rint(np.array(values) / scale)), declared)
-        whole = state in self.context.analysis.whole
-        return Format.integer(self.limits(state), WIDE if "int32" in dtypes else NARROW, whole, declared)
+        is_integer = state in self.context.analysis.integers
+        return Format.integer(self.limits(state), WIDE if "int32" in dtypes else NARROW, is_integer, declared)
 
     def _lowering(self, writer: Writer, roots: Sequence[Node], learning: bool) -> Walk:
         real = self.context.adaptive_dtype == "float32" if learning else self.context.wide is None
@@ -112,7 +112,8 @@ class _Assembler:
         else:
             values = Entry(entry.inputs).box
             held = ports.input_format(values, self.context.dtype(INPUTS))
-            inputs, encoders = ports.port([node.data for node in entry.inputs], held, values), [f"encode{suffix}"]
+            inputs = ports.port([node.data for node in entry.inputs], held, values)
+            encoders = [f"encode{suffix}"]
         edges = [inputs]
         parameters = [self._argument(lowering, "in", entry.inputs, inputs)]
         if entry.target:
@@ -143,7 +144,7 @@ class _Assembler:
             size = entry.outlier.size
             truth = Format("int32", np.ones(size), np.zeros(size), Interval(np.zeros(size), np.ones(size)))
             flag = apply("outlier", lowering.convert(entry.outlier, truth))
-            writer.stage = "flag outliers" * entry.adapts
+            writer.stage = "flag outliers" if entry.adapts else ""
             writer.spill(lowering.layer(entry.outlier), flag)
         writer.stage = ""
         writer.commit(writes)
@@ -180,7 +181,8 @@ class _Assembler:
         return buffer
 
     def _outputs(self, lowering: Walk, entry: Entry) -> tuple[Port, list[tuple[str, Ref, Expr]]]:
-        dtype, nodes = self.context.dtype(OUTPUTS), list(entry.outputs.values())
+        dtype = self.context.dtype(OUTPUTS)
+        nodes = list(entry.outputs.values())
         pieces = [self._output(lowering, signal, node, dtype) for signal, node in entry.outputs.items()]
         out = Buffer("out", dtype, sum(node.size for node in nodes), "result").whole
         held = Format(dtype, np.hstack([p.scale for p in pieces]), np.hstack([p.offset for p in pieces]), None)

@@ -19,7 +19,7 @@ from ..reference import Reference
 
 PROBES, PROBE_CALLS = 32, 4
 RESPONSE_BITS = 20  # far above the rounding of float64, so that the order of operations does not show
-PROBE_SHARE = 1 / 8  # of the weights' bounds; more would drive most neurons flat
+PROBE_FRACTION = 1 / 8  # of the weights' bounds; more would drive most neurons flat
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -56,7 +56,7 @@ def _response(program: Program) -> Array:
     reference = Reference(program)
     for state in program.states:
         if state.data.role == "weights":
-            reference.state[state] = _probes(state.data.range.widened(PROBE_SHARE), PROBES)
+            reference.state[state] = _probes(state.data.range.widened(PROBE_FRACTION), PROBES)
     calls = _probes(program.step.box, PROBES * PROBE_CALLS).reshape(PROBE_CALLS, PROBES, -1)
     outputs = np.nan_to_num(np.vstack([reference.call("step", inputs) for inputs in calls]))
     exponents = np.frexp(np.abs(outputs).max(axis=0))[1]
@@ -66,5 +66,5 @@ def _response(program: Program) -> Array:
 def _probes(box: Interval, count: int) -> Array:
     """Weyl's sequence, which unlike a library's generator is the same in every release."""
     numbers = np.arange(1, count * len(box.low) + 1, dtype=np.float64).reshape(count, -1)
-    shares = (numbers * GOLDEN_RATIO % 1) * numbers % 1
-    return np.asarray(box.low + shares * (box.high - box.low))
+    fractions = (numbers * GOLDEN_RATIO % 1) * numbers % 1
+    return np.asarray(box.low + fractions * (box.high - box.low))

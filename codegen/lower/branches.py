@@ -34,9 +34,9 @@ class Branches:
 
     def _use(self, node: Node, path: Path) -> None:
         # What does not vary with a loop runs before it, and so outside any switch in it.
-        inside = takewhile(lambda turn: turn[0].loops <= node.loops, path)
+        inside = takewhile(lambda choice: choice[0].loops <= node.loops, path)
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(inside, self.paths.get(node, path), strict=False))
-        self.paths[node] = tuple(turn for turn, _ in shared)
+        self.paths[node] = tuple(choice for choice, _ in shared)
 
     def around(self, nodes: Sequence[Node], path: Path) -> list[Node]:
         """Leave out those that belong to any other case, or to one further in."""

@@ -40,7 +40,7 @@ class Analysis:
         self.accumulation = with_accumulators(_carriers(program, calibration))
         self.program, self.calibration = self.accumulation.program, calibration.renamed(self.accumulation.renamed)
         self.layers = Layers(self.program)
-        self.whole = integer_nodes(self.program.entries.values())
+        self.integers = integer_nodes(self.program.entries.values())
         self._rounders: dict[Node, WeightRounder] = {}
 
     @cached_property
@@ -55,9 +55,11 @@ class Analysis:
     @property
     def lasting(self) -> list[Node]:
         """The states that outlast the horizon: an integrator at any operating point, and any other at most."""
-        shares = self.calibration.dynamics.lasting
+        lasting = self.calibration.dynamics.lasting
         return [
-            state for state, share in shares.items() if share > (0 if state in self.accumulation.magnitudes else 0.5)
+            state
+            for state, fraction in lasting.items()
+            if fraction > (0 if state in self.accumulation.magnitudes else 0.5)
         ]
 
     def rounder(self, layer: Node) -> WeightRounder:
@@ -113,7 +115,9 @@ class Context:
         return "float32" if self.wide is None or self.target.has_fpu else "int32"
 
     def _plan(self, favour_size: bool) -> dict[tuple[Node, str], Plan]:
-        shapes, tables, calibration = {}, set(), self.analysis.calibration
+        shapes = {}
+        tables = set()
+        calibration = self.analysis.calibration
         for entry in self.analysis.program.entries.values():
             users = users_of(entry.nodes)
             for node in entry.nodes:

@@ -74,13 +74,14 @@ class FixedLowering(Walk):
         values = self.limits(node)
         if not (self._learns and op.is_constant(node.operands[-1], 1)) or np.ptp(values.magnitude):
             return super()._concatenate(node, want)
-        kept, ref = Format.integer(values, WIDE), self.writer.scratch("int32", node.size)
+        kept = Format.integer(values, WIDE)
+        ref = self.writer.scratch("int32", node.size)
         for piece, span in zip(node.operands, op.spans(node.operands), strict=True):
             self.writer.store(self.layer(node), ref.at(span), self.convert(piece, kept.at(span)))
         return kept.load(ref)
 
-    def is_whole(self, node: Node) -> bool:
-        return node in self.context.analysis.whole
+    def is_integer(self, node: Node) -> bool:
+        return node in self.context.analysis.integers
 
     def admit(self, node: Node, coded: Coded, limits: Interval | None = None) -> None:
         # With an FPU, learners and filters keep their state in floats. A learned layer has its own copy in integers.
@@ -92,7 +93,7 @@ class FixedLowering(Walk):
             scale, top = self.context.loop_grid(node)
             ones = np.ones(len(values.low))
             return Format("int32", scale[: len(ones)], 0 * ones, Interval(-top * ones, top * ones))
-        return Format.integer(values, WIDE if self.is_wide(like) else NARROW, self.is_whole(node))
+        return Format.integer(values, WIDE if self.is_wide(like) else NARROW, self.is_integer(node))
 
     def want_of(self, node: Node) -> Want:
         wants = list(self._wishes(node)) or [NARROW]
@@ -135,11 +136,11 @@ class FixedLowering(Walk):
         if coded.bits().max() <= want.bits + want.slack:
             return coded
         narrowed = coded.narrowed(want.bits, keep_offset=not want.centred)
-        scale, offset = grid(self.limits(node), want, self.is_whole(node))
+        scale, offset = grid(self.limits(node), want, self.is_integer(node))
         if np.all(np.abs(narrowed.scale) <= 2 * scale):
             return narrowed
         wide = coded.bits().max() > 16
-        code, scale = accumulate([Scaled(coded, np.ones(node.size), wide)], -offset, scale, not self.is_whole(node))
+        code, scale = accumulate([Scaled(coded, np.ones(node.size), wide)], -offset, scale, not self.is_integer(node))
         return Coded(_saturated(code, want.bits), scale, offset)
 
     def convert(self, node: Node, into: Format) -> Expr:
@@ -158,7 +159,7 @@ class FixedLowering(Walk):
             return Coded(rounded(steps, -(2**want.bits), 2**want.bits - 1), scale, offset)
         if operation is op.CONSTANT:
             return Coded(literal(0, node.size), np.zeros(node.size), node.data)
-        if _is_affine(node) and not self.is_whole(node):
+        if _is_affine(node) and not self.is_integer(node):
             inner, number = self.value(node.operands[0], want), node.operands[1].data
             if operation is op.ADD:
                 return inner._replace(offset=inner.offset + number)
@@ -176,8 +177,8 @@ class FixedLowering(Walk):
             and np.median(values.high - 16 * values.radius) <= 0
         ):
             values = Interval(0 * values.low, values.high)  # with no offset, a rectifier is one instruction
-        scale, offset = grid(values, want, self.is_whole(node))
-        code, scale = self._at(node, scale, offset, flexible=not self.is_whole(node))
+        scale, offset = grid(values, want, self.is_integer(node))
+        code, scale = self._at(node, scale, offset, flexible=not self.is_integer(node))
         return Coded(_saturated(code, want.bits), scale, offset)
 
     def _at(self, node: Node, scale: Array, offset: Array, flexible: bool, wide: bool = False) -> tuple[Expr, Array]:
@@ -229,7 +230,7 @@ class FixedLowering(Walk):
             node not in self.held
             and node.operation in (op.ADD, *LAYERS)
             and not _is_affine(node)
-            and not self.is_whole(node)
+            and not self.is_integer(node)
         )
 
     def _product(self, node: Node, coefficient: Array, wide: bool) -> Linear:
@@ -260,8 +261,8 @@ class FixedLowering(Walk):
         x = self.value(node.operands[0], want)
         # Coarse codes, such as a counter's, would need weights too large to leave the others any bits.
         gains = _weight_sizes(node)[1] * np.abs(x.scale)
-        shares = gains.max(axis=1) * 2.0**want.bits / (gains @ x.code.range.magnitude + SMALLEST_SCALE)
-        x = x.filled(want.bits, slack=2) if np.median(shares) > 8 else x
+        ratios = gains.max(axis=1) * 2.0**want.bits / (gains @ x.code.range.magnitude + SMALLEST_SCALE)
+        x = x.filled(want.bits, slack=2) if np.median(ratios) > 8 else x
         kind = FixedLayer if node.operation is op.DENSE else LearnedLayer
         return kind(self.context, node, self.in_a_row(node, x, want.dtype), coefficient)
 
@@ -271,7 +272,7 @@ class FixedLowering(Walk):
         size = self.limits(a).hull(self.limits(b))
         scale = np.maximum(np.maximum(size.radius, size.magnitude / 16) / 2 ** (21 if wide else 14), SMALLEST_SCALE)
         left, right = (self._linear(side, np.full(node.size, sign), wide) for side, sign in ((a, 1.0), (b, -1.0)))
-        scale = np.ones(node.size) if self.is_whole(a) and self.is_whole(b) else scale
+        scale = np.ones(node.size) if self.is_integer(a) and self.is_integer(b) else scale
         difference, _ = accumulate(left.summands + right.summands, left.constant + right.constant, scale, False)
         return apply(node.operation.name, difference, 0)
 
@@ -280,20 +281,20 @@ class FixedLowering(Walk):
         width = x.size // node.size
         wide = self.is_wide(node) or width > 4
         product = x not in self.held and x.operation is op.MULTIPLY and not _is_affine(x)
-        if product and self.is_wide(node) and not self.is_whole(node):
+        if product and self.is_wide(node) and not self.is_integer(node):
             self.held.update({operand: self.hold(operand, WIDE) for operand in dict.fromkeys(x.operands)})
             if total := summed_products(self, node, *(self.held[operand] for operand in x.operands)):
                 return total
         term = Scaled(self.value(x, WIDE if self.is_wide(node) else NARROW), np.ones(x.size), wide)
-        step = term.reach.magnitude.reshape(-1, width).sum(axis=1) / (CAPACITY - width * term.slack)
+        step = term.range.magnitude.reshape(-1, width).sum(axis=1) / (CAPACITY - width * term.slack)
         step = np.maximum(step, term.finest.reshape(-1, width).max(axis=1)) + SMALLEST_SCALE
         code = term.code(np.repeat(step, width), np.zeros(x.size))
         ref = self.writer.scratch("int32", node.size)
         self.writer.store(self.layer(node), ref, code, "add")
-        reach = code.range.magnitude.reshape(-1, width).sum(axis=1)
+        magnitude = code.range.magnitude.reshape(-1, width).sum(axis=1)
         offset = term.constant.reshape(-1, width).sum(axis=1)
-        coded = Coded(load(ref, Interval(-reach, reach)), step, offset)
-        if not self.is_whole(node):
+        coded = Coded(load(ref, Interval(-magnitude, magnitude)), step, offset)
+        if not self.is_integer(node):
             return coded
         return Coded.plain(
             accumulate([Scaled(coded, np.ones(node.size), True)], 0 * step, np.ones(node.size), False)[0]
@@ -303,7 +304,7 @@ class FixedLowering(Walk):
         x = node.operands[0]
         width = x.size // node.size
         low, high = (side.reshape(-1, width) for side in self.limits(x))
-        scale, offset = grid(Interval(low.min(axis=1), high.max(axis=1)), Want(WIDE_BITS - 2), self.is_whole(node))
+        scale, offset = grid(Interval(low.min(axis=1), high.max(axis=1)), Want(WIDE_BITS - 2), self.is_integer(node))
         code, _ = self._at(x, np.repeat(scale, width), np.repeat(offset, width), flexible=False)
         ref = self.writer.scratch("int32", node.size)
         self.writer.store(self.layer(node), ref, code, "maximum")

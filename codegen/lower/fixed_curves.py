@@ -22,7 +22,8 @@ def tabled(
     context: Context, curve: Curve, argument: Argument, domain: Interval, results: Interval, wide: bool
 ) -> Coded:
     table = tabulate(curve, domain, results, CUBIC if wide or curve.period else LINEAR)
-    size, half = len(domain.low), table.segments // 2
+    size = len(domain.low)
+    half = table.segments // 2
     offset = _offset(table)
     fraction_bits = POSITION_BITS - table.segments.bit_length() + 1
     if table.degree == 1:
@@ -83,13 +84,13 @@ def _line(context: Context, table: Table, offset: float, row: Expr, position: Ex
 def _cubic(context: Context, table: Table, offset: float, row: Expr, fraction: Expr, fraction_bits: int) -> Coded:
     coefficients = table.coefficients(origin=0.5) - [offset, 0, 0, 0]
     largest = np.abs(coefficients).max(axis=0)
-    reach = max(float(largest[k:] @ 0.5 ** np.arange(4 - k)) for k in range(4))
-    scale = max(reach / (2**30 - 16), SMALLEST_SCALE)
+    magnitude = max(float(largest[k:] @ 0.5 ** np.arange(4 - k)) for k in range(4))
+    scale = max(magnitude / (2**30 - 16), SMALLEST_SCALE)
     stored = context.constant(table.curve.name, "int32", np.rint(coefficients / scale))
-    share = apply("multiply", apply("subtract", fraction, 1 << fraction_bits - 1), 1 << 32 - fraction_bits)
+    centred = apply("multiply", apply("subtract", fraction, 1 << fraction_bits - 1), 1 << 32 - fraction_bits)
     *lower, code = lookup(stored, row, 4)
     for coefficient in reversed(lower):
-        code = apply("add", apply("multiply_high", code, share), coefficient)
+        code = apply("add", apply("multiply_high", code, centred), coefficient)
     return Coded(code, np.full(code.size, scale), np.full(code.size, offset))
 
 

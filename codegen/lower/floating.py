@@ -137,24 +137,24 @@ class FloatLowering(Walk):
         row = apply("clamp", apply("truncate_any", apply("subtract", position, table.first)), 0, table.segments - 1)
         coefficients = table.coefficients()
         coefficients[[0, -1], 1:] = 0
-        share = apply("subtract", position, apply("to_float", apply("add", row, table.first)))
-        return self._cubic(table, coefficients, row, share)
+        fraction = apply("subtract", position, apply("to_float", apply("add", row, table.first)))
+        return self._cubic(table, coefficients, row, fraction)
 
-    def _cubic(self, table: Table, coefficients: Array, row: Expr, share: Expr) -> Expr:
+    def _cubic(self, table: Table, coefficients: Array, row: Expr, fraction: Expr) -> Expr:
         stored = self.context.constant(table.curve.name, "float32", coefficients)
         *lower, total = lookup(stored, row, 4)
         for coefficient in reversed(lower):
-            total = apply("add", apply("multiply", total, share), coefficient)
+            total = apply("add", apply("multiply", total, fraction), coefficient)
         return total
 
     def _polynomial(self, table: Table, position: Expr, first: float) -> Expr:
         """`position` counts segments, and has been held inside the table, which starts at `first`."""
-        whole = self._segment(position, first, 2**24 if table.wraps else table.segments)
-        share = apply("subtract", position, apply("to_float", apply("add", whole, int(first))))
+        segment = self._segment(position, first, 2**24 if table.wraps else table.segments)
+        fraction = apply("subtract", position, apply("to_float", apply("add", segment, int(first))))
         # Rounding can carry the very top of the table into one more segment.
         padded = Table(table.curve, table.degree, table.first, table.step, table.segments + 1)
-        row = apply("and", whole, table.segments - 1) if table.wraps else whole
-        return self._cubic(table, padded.coefficients(), row, share)
+        row = apply("and", segment, table.segments - 1) if table.wraps else segment
+        return self._cubic(table, padded.coefficients(), row, fraction)
 
     def _exponential(self, node: Node) -> Expr:
         """2^k times a table over one octave, which keeps the digits of small results until they underflow to zero."""
@@ -173,7 +173,8 @@ class FloatLowering(Walk):
 
     def _by_exponent(self, curve: Curve, value: Expr) -> Expr:
         """f(m 2^e) from a table of f on the mantissa and a table of the exponents between the value's limits."""
-        table, bits = mantissa_table(curve, FLOAT), apply("to_bits", value)
+        table = mantissa_table(curve, FLOAT)
+        bits = apply("to_bits", value)
         mantissa = apply("from_bits", apply("add", apply("and", bits, 2**23 - 1), 127 << 23))
         result = self._polynomial(table, apply("multiply", mantissa, 1 / table.step), table.first)
         least, most = (

@@ -51,7 +51,8 @@ class Coded(NamedTuple):
             return self
         rounds = keep_offset and self.code.range.high.max() + (1 << drop - 1) < 1 << bits + drop
         code = shifted(apply("add", self.code, int(rounds) << drop - 1), drop).off_by(self.code.error / 2**drop + 1)
-        return Coded(code, self.scale * 2**drop, self.offset + (not keep_offset) * (2**drop - 1) / 2 * self.scale)
+        centring = 0.0 if keep_offset else (2**drop - 1) / 2
+        return Coded(code, self.scale * 2**drop, self.offset + centring * self.scale)
 
     def filled(self, bits: int, slack: int) -> Coded:
         """Scale up codes that leave more than `slack` of the bits unused."""
@@ -89,10 +90,10 @@ class Format(NamedTuple):
         return cls("float32", np.ones(size), np.zeros(size), limits, declared)
 
     @classmethod
-    def integer(cls, values: Interval, want: Want, whole: bool = False, declared: bool = False) -> Format:
-        scale, offset = grid(values, want, whole)
-        # Whole numbers cannot fill their type, and a sum would lose bits if it left room as if they did.
-        spare = int(values.magnitude.max()).bit_length() + 4 if whole else want.bits
+    def integer(cls, values: Interval, want: Want, is_integer: bool = False, declared: bool = False) -> Format:
+        scale, offset = grid(values, want, is_integer)
+        # Integers cannot fill their type, and a sum would lose bits if it left room as if they did.
+        spare = int(values.magnitude.max()).bit_length() + 4 if is_integer else want.bits
         top = np.full(len(scale), 2 ** min(want.bits, spare) - 1)
         limits = Interval(*np.rint((np.array(values) - offset) / scale)) if declared else Interval(-top - 1, top)
         return cls(want.dtype, scale, offset, limits, declared)
@@ -106,7 +107,8 @@ class Format(NamedTuple):
         assert self.limits
         if self.factory is None:
             return apply("confine", code, *self.limits, slack)
-        factory, radius = literal(self.factory, code.size, code.real), self.limits.radius[0]
+        factory = literal(self.factory, code.size, code.real)
+        radius = self.limits.radius[0]
         return apply("confine", code, apply("subtract", factory, radius), apply("add", factory, radius), slack.max())
 
     def at(self, positions: Array | slice) -> Format:
@@ -118,12 +120,12 @@ class Format(NamedTuple):
         return self._replace(scale=np.resize(self.scale, size), offset=np.resize(self.offset, size), limits=limits)
 
 
-def grid(values: Interval, want: Want, whole: bool = False) -> tuple[Array, Array]:
+def grid(values: Interval, want: Want, is_integer: bool = False) -> tuple[Array, Array]:
     """The finest scale, and its offset, whose codes cover the values."""
     top = 2**want.bits - 1
-    if whole and values.magnitude.max() <= top:
+    if is_integer and values.magnitude.max() <= top:
         return np.ones(len(values.low)), np.zeros(len(values.low))
     far_from_zero = values.magnitude > 3 * values.radius
     offset = np.where((want.centred & (values.low != 0)) | far_from_zero, values.middle, 0)
-    reach = np.maximum(values.high - offset, offset - values.low)
-    return np.maximum(np.maximum(reach * HEADROOM, 1e-9 * values.magnitude) / top, SMALLEST_SCALE), offset
+    radius = np.maximum(values.high - offset, offset - values.low)
+    return np.maximum(np.maximum(radius * HEADROOM, 1e-9 * values.magnitude) / top, SMALLEST_SCALE), offset

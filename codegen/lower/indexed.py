@@ -58,7 +58,9 @@ def writes_in_place(state: Node, update: Node, kept: Format) -> bool:
 
 def later_write(lowering: Lowering, node: Node, target: Ref, kept: Format) -> Callable[[], None]:
     """Compute the new row and its index now. The result writes the row into the target."""
-    writer, label, rows = lowering.writer, lowering.layer(node), _rows(node)
+    writer = lowering.writer
+    label = lowering.layer(node)
+    rows = _rows(node)
     new = writer.spill(label, lowering.convert(node.operands[2], kept.at(rows[0])), kept.dtype)
     index = index_of(lowering, node)
 
@@ -81,9 +83,9 @@ def switch(lowering: Lowering, node: Node) -> Coded:
 
 
 def index_of(lowering: Lowering, node: Node) -> Ref:
-    whole = Format("int32", np.ones(1), np.zeros(1), Interval(np.zeros(1), np.full(1, len(_rows(node)) - 1)))
+    integer = Format("int32", np.ones(1), np.zeros(1), Interval(np.zeros(1), np.full(1, len(_rows(node)) - 1)))
     index = lowering.writer.scratch("int32", 1)
-    lowering.writer.store(lowering.layer(node), index, lowering.convert(node.operands[1], whole))
+    lowering.writer.store(lowering.layer(node), index, lowering.convert(node.operands[1], integer))
     return index
 
 
@@ -106,9 +108,9 @@ def _in_memory(lowering: Lowering, node: Node, kept: Format) -> Ref:
 
 
 def _moving(ref: Ref, visited: Array, counter: str) -> Ref:
-    places = ref.positions[visited]
-    stride = int(places[min(1, len(places) - 1), 0] - places[0, 0])
-    return Ref(ref.buffer, places[0], (*ref.strides, (counter, stride)))
+    positions = ref.positions[visited]
+    stride = int(positions[min(1, len(positions) - 1), 0] - positions[0, 0])
+    return Ref(ref.buffer, positions[0], (*ref.strides, (counter, stride)))
 
 
 def _described(kept: Format) -> list[Array]:

@@ -21,29 +21,32 @@ def lower_kalman(lowering: Lowering, node: Node) -> list[Coded | None]:
     factors, jacobian, *innovations = node.operands
     settings, writer, label = node.data, lowering.writer, lowering.stages[node]
     place, held = lowering.context.states[factors]
-    real, short = held.dtype == "float32", not lowering.context.target.has_long_multiply
-    reach = lowering.limits(jacobian).magnitude * HEADROOM
+    real = held.dtype == "float32"
+    short = not lowering.context.target.has_long_multiply
+    magnitudes = lowering.limits(jacobian).magnitude * HEADROOM
 
     if isinstance(settings, Transition):
-        bits = _fraction_bits(settings.matrix(reach).sum(axis=1).max(keepdims=True) + 1) + 1
+        bits = _fraction_bits(settings.matrix(magnitudes).sum(axis=1).max(keepdims=True) + 1) + 1
         if not real and bits[0] < FEWEST_TRANSITION_BITS:
             raise _too_steep("the dynamics")
-        # Each entry saturates to its own reach, so that no row of F S can be longer than the bits allow for.
-        slopes = _stored(lowering, jacobian, None if real else np.repeat(bits, len(reach)), reach * 2.0 ** bits[0])
+        # Each entry saturates to its own range, so that no row of F S can be longer than the bits allow for.
+        stored_jacobian = _stored(
+            lowering, jacobian, None if real else np.repeat(bits, len(magnitudes)), magnitudes * 2.0 ** bits[0]
+        )
         scaling = None if real else Scaling((int(bits[0]),), (), short)
         rows = writer.scratch(held.dtype, 2 * settings.size**2)
-        writer.body.append(KalmanPredict(label, settings, scaling, place, slopes, rows))
+        writer.body.append(KalmanPredict(label, settings, scaling, place, stored_jacobian, rows))
         return [None, lowering.held[factors]]
 
-    bits = _fraction_bits(reach.reshape(settings.rows, -1).max(axis=1))
+    bits = _fraction_bits(magnitudes.reshape(settings.rows, -1).max(axis=1))
     innovation_bits = _fraction_bits(lowering.limits(innovations[0]).magnitude * HEADROOM)
     if not real and min(bits.min(), innovation_bits.min()) < 0:
         raise _too_steep("the measurements, in units of their noise,")
-    slopes = _stored(lowering, jacobian, None if real else np.repeat(bits, settings.size))
+    stored_jacobian = _stored(lowering, jacobian, None if real else np.repeat(bits, settings.size))
     errors = _stored(lowering, innovations[0], None if real else innovation_bits)
     scaling = None if real else Scaling(tuple(bits.tolist()), tuple(innovation_bits.tolist()), short)
     correction, workspace = (writer.scratch(held.dtype, settings.size + n) for n in (0, len(settings.blocks)))
-    refs = place, slopes, errors, correction, workspace, lowering.optional
+    refs = place, stored_jacobian, errors, correction, workspace, lowering.optional
     writer.body.append(KalmanUpdate(label, settings, scaling, *refs))
     return [_format(settings.size, None if real else CORRECTION_BITS).load(correction), lowering.held[factors]]
 
@@ -55,8 +58,8 @@ def _too_steep(what: str) -> InputError:
     )
 
 
-def _fraction_bits(reach: Array) -> Array:
-    return np.asarray(np.floor(np.log2(ONE / np.maximum(reach, 1))), np.int64)
+def _fraction_bits(magnitudes: Array) -> Array:
+    return np.asarray(np.floor(np.log2(ONE / np.maximum(magnitudes, 1))), np.int64)
 
 
 def _format(size: int, bits: Array | int | None, top: Array | float = ONE) -> Format:

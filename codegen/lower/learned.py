@@ -36,8 +36,8 @@ def state_format(signal: Signal, dtype: str) -> Format:
     scale = radius / ONE * 2.0 ** np.ceil(np.log2(1.05 * signal.range.magnitude.max() / radius))
     limits = Interval(np.ceil(signal.range.low / scale), np.floor(signal.range.high / scale))
     if factory is not None:
-        factory, reach = np.rint(factory / scale), np.floor(radius / scale - 1)
-        limits = Interval(factory - reach, factory + reach)
+        factory, steps = np.rint(factory / scale), np.floor(radius / scale - 1)
+        limits = Interval(factory - steps, factory + steps)
     return Format(dtype, scale * ones, 0 * ones, limits, True, factory)
 
 
@@ -52,7 +52,8 @@ def _middle_of_bounds(signal: Signal) -> Array | None:
 def store_initial(writer: Writer, signal: Signal, ref: Ref, held: Format, zeroed: bool = True) -> None:
     """`zeroed` says that the memory holds zeros."""
     assert signal.initial is not None
-    real, codes = held.dtype == "float32", signal.initial
+    real = held.dtype == "float32"
+    codes = signal.initial
     if not real:
         codes = np.rint(((np.sqrt(codes) if signal.role == "covariance" else codes) - held.offset) / held.scale)
     runs = np.split(np.arange(signal.size), np.flatnonzero(np.diff(codes)) + 1)

@@ -27,10 +27,10 @@ def summed_products(lowering: Lowering, node: Node, a: Coded, b: Coded) -> Coded
     columns = np.abs(large.scale[:width])
     if not (columns.all() and _suits(large, columns)):
         columns = (sizes[0] / sizes[0].max(axis=1, keepdims=True)).max(axis=0)
-    reach = (sizes[0] / columns).max(axis=1) * (sizes[1] * columns).max(axis=1)
+    magnitude = (sizes[0] / columns).max(axis=1) * (sizes[1] * columns).max(axis=1)
     moving = (Interval(*side.code.range).radius * np.abs(side.scale) for side in (large, small))
     varying = sum(size * other.reshape(-1, width) for size, other in zip(sizes[::-1], moving, strict=True))
-    if np.any(reach > MOST_WASTE * np.sum(varying, axis=1)):
+    if np.any(magnitude > MOST_WASTE * np.sum(varying, axis=1)):
         return None
 
     x, y = _aligned(lowering, node, large, columns), _aligned(lowering, node, small, 1 / columns)

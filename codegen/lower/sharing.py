@@ -28,7 +28,7 @@ class Sharing:
             WEIGHTS: self._banked(WEIGHTS, background, others),
             MEMORY: self._banked(MEMORY, others, background),
         }
-        # Copies of all the weights, for a step that takes their slopes, cost half as much RAM again as all the rest.
+        # Copies of all the weights, for a step that takes their Jacobian, cost half as much RAM again as all the rest.
         self.one_core = favour_size and bool(self._copies[WEIGHTS])
         if self.one_core:
             self._copies[WEIGHTS] = {}

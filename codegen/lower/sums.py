@@ -28,7 +28,7 @@ class Summand(ABC):
     """One term. All but `slack` and `noise`, which count accumulator steps, are in real units."""
 
     constant: Array
-    reach: Interval  # of every partial sum, without the constant
+    range: Interval  # of every partial sum, without the constant
     finest: Array  # the smallest accumulator step at which its multipliers fit their type
     slack: float  # how far rounding the multipliers can move the sum
     noise: float  # and about how far it does
@@ -52,7 +52,7 @@ def _extremes(scales: Array) -> tuple[float, ...]:
     return (float(sizes.min()), float(sizes.max())) if len(sizes) else (0.0,)
 
 
-def _row_reach(weights: Interval, x: Interval) -> Interval:
+def _row_range(weights: Interval, x: Interval) -> Interval:
     return Interval(*(side.sum(axis=1) for side in _with_zero(weights.times(x))))
 
 
@@ -65,7 +65,7 @@ class Scaled(Summand):
         self.op, self.word = (high_word, HIGH_WORD) if wide else ("multiply", 1.0)
         self.gain = coefficient * self.value.scale
         self.constant = coefficient * self.value.offset
-        self.reach = _with_zero(self.value.code.range.times(Interval(self.gain, self.gain)))
+        self.range = _with_zero(self.value.code.range.times(Interval(self.gain, self.gain)))
         self.finest = np.abs(self.gain) * self.word / CAPACITY
         self.slack = 1 + float(self.value.code.range.magnitude.max()) / self.word
         self.noise = self.slack / 2
@@ -113,11 +113,12 @@ class FixedLayer(Layer):
         super().__init__(context, node, x, coefficient)
         self.weights = node.data.weights * self.gain
         self.constant = coefficient * (node.data.weights @ x.offset + node.data.bias)
-        self.reach = _row_reach(Interval(self.weights, self.weights), x.code.range)
+        self.range = _row_range(Interval(self.weights, self.weights), x.code.range)
         self.finest = np.abs(self.weights).max(axis=1) * self.word / self.largest_weight
 
     def code(self, step: Array, start: Array) -> Expr:
-        ideal, asked = self.weights * self.word / step[:, None], start
+        ideal = self.weights * self.word / step[:, None]
+        asked = start
         if self.coarse:
             rounder = self.context.analysis.rounder(self.node)
             weights = rounder.round(ideal, self.x.scale, np.iinfo(self.formats.weights).max)
@@ -140,7 +141,8 @@ class FixedLayer(Layer):
 
     def _record(self, weight_errors: Array, bias_errors: Array, step: Array) -> None:
         """From errors that count accumulator steps."""
-        unit, scale = step / np.where(self.coefficient == 0, np.inf, self.coefficient), self.x.scale
+        unit = step / np.where(self.coefficient == 0, np.inf, self.coefficient)
+        scale = self.x.scale
         moved = weight_errors * unit[:, None] / self.word / np.where(scale == 0, np.inf, scale)
         weights, bias = self.node.data
         self.context.roundings[self.context.analysis.layers.of(self.node)] = Rounding(
@@ -162,8 +164,8 @@ class LearnedLayer(Layer):
         self.largest = largest[:, :-1] * np.abs(self.gain)
         self.largest_bias = np.abs(coefficient) * (largest @ np.append(np.abs(x.offset), 1))
         self.constant = np.zeros(node.size)
-        reach = self.largest @ x.code.range.magnitude + self.largest_bias
-        self.reach = Interval(-reach, reach)
+        magnitude = self.largest @ x.code.range.magnitude + self.largest_bias
+        self.range = Interval(-magnitude, magnitude)
         self.finest = self.largest.max(axis=1) * self.word / self.largest_weight
 
     def code(self, step: Array, start: Array) -> Expr:
@@ -185,10 +187,10 @@ class LearnedLayer(Layer):
 
 
 def finest_step(summands: Sequence[Summand], constant: Array) -> Array:
-    low, high = (constant + sum(sides) for sides in zip(*(summand.reach for summand in summands), strict=True))
-    reach = Interval(low, high).magnitude
+    low, high = (constant + sum(sides) for sides in zip(*(summand.range for summand in summands), strict=True))
+    magnitude = Interval(low, high).magnitude
     room = max(CAPACITY - sum(summand.slack for summand in summands), CAPACITY / 16)
-    return np.asarray(np.max([reach / room + SMALLEST_SCALE * 2.0**-32, *(s.finest for s in summands)], axis=0))
+    return np.asarray(np.max([magnitude / room + SMALLEST_SCALE * 2.0**-32, *(s.finest for s in summands)], axis=0))
 
 
 def accumulate(summands: Sequence[Summand], constant: Array, scale: Array, flexible: bool) -> tuple[Expr, Array]:
@@ -196,7 +198,7 @@ def accumulate(summands: Sequence[Summand], constant: Array, scale: Array, flexi
     if not summands:
         scale = np.maximum(scale, np.abs(constant) / CAPACITY) if flexible else scale
         return literal(np.clip(np.rint(constant / scale), -INT32_MAX, INT32_MAX), len(scale)).off_by(0.5), scale
-    if exact := _whole_multiples(summands, constant, scale):
+    if exact := _integer_multiples(summands, constant, scale):
         return exact, scale
     constant = constant + sum(summand.constant for summand in summands)
     finest = finest_step(summands, constant)
@@ -234,7 +236,7 @@ def _choose_shift(finest: Array, scale: Array, flexible: bool, noise: float) -> 
     if not flexible:
         harmless = np.median(own) - own.min() < 3 or 2.0 ** own.min() > 4 * noise
         return np.full_like(own, own.min()) if harmless else own, scale
-    shifts = np.arange(-16 * (np.median(own) < 0), 25)
+    shifts = np.arange(-16 if np.median(own) < 0 else 0, 25)
     scales = np.maximum(scale, finest * 2.0 ** shifts[:, None])
     errors = np.log(scales * np.hypot(1, noise / 2.0 ** shifts[:, None])).mean(axis=1)
     # A coarser scale also saturates later, which the next sum has to leave room for.
@@ -255,8 +257,8 @@ def _in_steps(term: Scaled, scale: Array) -> Scaled:
     return Scaled(Coded(code, given.scale * 2**drop, given.offset), term.coefficient, True)
 
 
-def _whole_multiples(summands: Sequence[Summand], constant: Array, scale: Array) -> Expr | None:
-    """The sum with no shift, when each term is already in whole steps of the scale."""
+def _integer_multiples(summands: Sequence[Summand], constant: Array, scale: Array) -> Expr | None:
+    """The sum with no shift, when each term is already an integer multiple of the scale."""
     terms = [summand for summand in summands if isinstance(summand, Scaled)]
     if len(terms) == 2 and not constant.any():  # a value and a fine increment, which must add without bias
         terms = [terms[0], _in_steps(terms[1], scale)]

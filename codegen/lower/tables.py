@@ -14,7 +14,7 @@ from ..graph import Array, Interval
 
 class Accuracy(NamedTuple):
     degree: int
-    aim: float  # share of the curve's span
+    aim: float  # fraction of the curve's span
     tolerable: float  # past 256 segments, flash is spent only to get this far
     relative: bool = False
 
@@ -40,11 +40,11 @@ class Table:
     def span(self) -> tuple[float, float]:
         return self.first * self.step, (self.first + self.segments) * self.step
 
-    def _values(self, shares: Array) -> Array:
-        return self.curve.function((self.first + np.arange(self.segments)[:, None] + shares) * self.step)
+    def _values(self, fractions: Array) -> Array:
+        return self.curve.function((self.first + np.arange(self.segments)[:, None] + fractions) * self.step)
 
     def coefficients(self, origin: float = 0.0) -> Array:
-        """For each segment, by rising power of the share of the segment less `origin`."""
+        """For each segment, by rising power of the fraction of the segment less `origin`."""
         chebyshev = (1 - np.cos(np.pi * (np.arange(self.degree + 1) + 0.5) / (self.degree + 1))) / 2
         return np.linalg.solve(np.vander(chebyshev - origin, increasing=True), self._values(chebyshev).T).T
 
@@ -60,9 +60,9 @@ class Table:
         return float(remainder + np.max(beyond * self.flat))
 
     def error(self, relative: bool) -> float:
-        shares = np.linspace(0, 1, 9)
-        true = self._values(shares)
-        fitted = self.coefficients() @ np.vander(shares, self.degree + 1, increasing=True).T
+        fractions = np.linspace(0, 1, 9)
+        true = self._values(fractions)
+        fitted = self.coefficients() @ np.vander(fractions, self.degree + 1, increasing=True).T
         size = np.abs(true) + min(1, np.ptp(true)) if relative else np.ptp(true)
         return float(np.max(np.abs(fitted - true) / np.maximum(size, 1e-300)))
 
@@ -83,8 +83,8 @@ def tabulate(curve: Curve, domain: Interval, results: Interval, accuracy: Accura
     if np.isfinite([left, right]).all() and min(abs(low), abs(high)) < high - low:
         # A few standard sizes, so that layers share their tables.
         needed = np.inf if accuracy.relative and high - low > 1 else max(-low, high)  # a float's range test is dear
-        reach = 3 * 2.0 ** np.ceil(np.log2(min(needed, 1.02 * max(-left, right)) / 3))
-        return _finest(curve, -reach, reach, accuracy, flat=(-reach <= 1.02 * left, reach >= 1.02 * right))
+        radius = 3 * 2.0 ** np.ceil(np.log2(min(needed, 1.02 * max(-left, right)) / 3))
+        return _finest(curve, -radius, radius, accuracy, flat=(-radius <= 1.02 * left, radius >= 1.02 * right))
     low, high = points[max(wanted[0] - 1, 0)], points[min(wanted[-1] + 1, len(points) - 1)]
     low, high = max(low, min(left, high - pad)), min(high, max(right, low + pad))
     return _finest(curve, low, high, accuracy, flat=(low <= left, high >= right))

@@ -130,7 +130,8 @@ class Walk(Lowering):
 
     @contextmanager
     def case(self, switch: Node, number: int) -> Iterator[None]:
-        outer, self._path = self._path, (*self.branches.paths[switch], (switch, number))
+        outer = self._path
+        self._path = (*self.branches.paths[switch], (switch, number))
         inner = level(schedule(self.branches.cases[switch][number]), list(self._counters))
         self._run([node for node in inner if self.branches.paths.get(node) == self._path])
         yield

@@ -1,4 +1,4 @@
-"""Collects one function's statements, and gives its temporaries their places in memory."""
+"""Collects one function's statements, and gives its temporaries their offsets in memory."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ class Writer:
 
     def finish(self, parameters: Sequence[Buffer], largest_first: bool = False) -> Function:
         """A learner's few large temporaries pack best if they are placed first."""
-        return Function(self.name, tuple(parameters), tuple(self.body), _places(self.body, largest_first))
+        return Function(self.name, tuple(parameters), tuple(self.body), _offsets(self.body, largest_first))
 
 
 def _reads(value: Expr) -> Iterator[tuple[Ref, bool]]:
@@ -141,7 +141,7 @@ def _overwritable(statement: Statement, buffer: Buffer) -> list[Buffer]:
     return [other for other in alike if all(ref.same_as(other.whole) for ref in reads if ref.buffer is other)]
 
 
-def _places(body: Sequence[Statement], largest_first: bool) -> dict[str, int]:
+def _offsets(body: Sequence[Statement], largest_first: bool) -> dict[str, int]:
     """First fit by lifetime. A temporary that overwrites a spent one takes its place, and so prolongs its life."""
     lives, statements = _lives(body), list(flattened(body))
     hosts: dict[Buffer, Buffer] = {}
@@ -157,6 +157,6 @@ def _places(body: Sequence[Statement], largest_first: bool) -> dict[str, int]:
         for other in sorted(alive, key=placed.__getitem__):
             if start + buffer.size > placed[other]:
                 end = placed[other] + other.size
-                start = max(start, end + end % 2 * (buffer.dtype == "int16"))  # pairs are read as words
+                start = max(start, end + end % 2 if buffer.dtype == "int16" else end)  # pairs are read as words
         placed[buffer] = start
     return {buffer.name: placed[host] for buffer, host in hosts.items()}

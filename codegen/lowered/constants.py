@@ -74,7 +74,7 @@ class Constants:
         found: dict[tuple[str, bytes], tuple[Buffer, Function, Statement]] = {}
         for function in sorted(lowered.all_functions(), key=lambda function: function.name != "step"):
             for statement in flattened(function.body):
-                for table in () if is_idle(statement, function.places) else self._read_by(function, statement):
+                for table in () if is_idle(statement, function.offsets) else self._read_by(function, statement):
                     found.setdefault(content_of(table), (table, function, statement))
         self.tables = {table: (function, statement) for table, function, statement in found.values()}
 
@@ -88,7 +88,7 @@ class Constants:
         yield from (buffer for buffer in own_buffers(statement) if buffer.kind == "constant" and buffer is not inside)
         match statement:
             case Assign() | Dense():
-                loop = self.loops[function, statement] = Loop.of(statement, function.places)
+                loop = self.loops[function, statement] = Loop.of(statement, function.offsets)
                 yield from loop.tables()
             case KalmanUpdate() | KalmanPredict():
                 yield from kalman_tables(statement).values()

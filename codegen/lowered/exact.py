@@ -47,7 +47,9 @@ class Exact:
 
     def reset(self) -> None:
         self.memory = {b: np.zeros((1, b.size), b.dtype) for b in self.lowered.buffers("state", "banked")}
-        self._lanes, self._status, self._counters = 1, np.zeros(1, np.uint32), dict[str, int]()
+        self._lanes = 1
+        self._status = np.zeros(1, np.uint32)
+        self._counters = dict[str, int]()
         self._run(self.lowered.functions["init"].body)
 
     def set_states(self, values: Mapping[str, Array]) -> None:
@@ -109,8 +111,8 @@ class Exact:
                 case Dense(_, target, value, product):
                     self._write(target, self._evaluate(value, self._multiply(product)))
                 case Repeat(_, counter, count, inner):
-                    for turn in range(count):
-                        self._counters[counter] = turn
+                    for iteration in range(count):
+                        self._counters[counter] = iteration
                         self._run(inner)
                 case Select():
                     self._select(statement)
@@ -127,7 +129,8 @@ class Exact:
         for number in np.unique(index).tolist():
             body, others = select.cases[0 if select.counter else number], index != number
             touched = set(buffers_of(body)) & set(self.memory) if others.any() else set()
-            before, status = {buffer: self.memory[buffer].copy() for buffer in touched}, self._status.copy()
+            before = {buffer: self.memory[buffer].copy() for buffer in touched}
+            status = self._status.copy()
             self._counters[select.counter or ""] = number
             self._run(body)
             self.memory.update({b: np.where(others, values, self.memory[b]) for b, values in before.items()})
@@ -210,10 +213,10 @@ class Exact:
             innovations = lanes(self._read(call.innovations))
             present = ~lanes(self._missing(call.samples)) if call.samples else np.ones(innovations.shape, bool)
             given = zip(factors, jacobian, innovations, present, strict=True)
-            corrections, wild = map(
+            corrections, outliers = map(
                 np.array, zip(*(kernels.update(call.settings, *lane) for lane in given), strict=True)
             )
-            self._status |= wild * np.uint32(Status.OUTLIER) | ~present.all(axis=1) * np.uint32(Status.MISSING)
+            self._status |= outliers * np.uint32(Status.OUTLIER) | ~present.all(axis=1) * np.uint32(Status.MISSING)
             self._write(call.correction, corrections)
         self._write(call.factors, factors)
 

@@ -72,7 +72,7 @@ class Nest:
 
         def entries(nest: Nest) -> int:
             tables = _tables_in([*map(nest.index, positions), *map(nest.entry, literals)])
-            return sum(table.size for table in tables) + NESTING_COST * (nest.width > 1)
+            return sum(table.size for table in tables) + (NESTING_COST if nest.width > 1 else 0)
 
         nests = [cls(size // width, width) for width in sorted(widths)]
         return min(nests, key=entries) if len(nests) > 1 else nests[0]
@@ -115,7 +115,7 @@ class Loop:
     literals: dict[Expr, TableEntry]  # those that differ between elements
 
     @classmethod
-    def of(cls, statement: Assign | Dense, places: Mapping[str, int]) -> Loop:
+    def of(cls, statement: Assign | Dense, offsets: Mapping[str, int]) -> Loop:
         target, parts = statement.target, schedule([statement.value])
         subject = target.buffer.name if target.buffer.kind in ("state", "banked") else statement.label
         loads = [expr for expr in parts if expr.op == "load"]
@@ -130,7 +130,7 @@ class Loop:
             nest = Nest.fitting(statement.value.size, positions, [expr.data for expr in literals])
 
         def index(ref: Ref) -> Index:
-            return nest.index(placed(ref, places), ref.strides, f"{subject} positions")
+            return nest.index(placed(ref, offsets), ref.strides, f"{subject} positions")
 
         roles = {statement.value: "initial" if target.buffer.kind == "state" else "values"}
         for user in parts:
@@ -142,16 +142,18 @@ class Loop:
         return _tables_in([self.target, *self.loads.values(), *self.literals.values()])
 
 
-def placed(ref: Ref, places: Mapping[str, int]) -> Array:
+def placed(ref: Ref, offsets: Mapping[str, int]) -> Array:
     """Positions in the array that holds the buffer, which for a temporary is its function's arena."""
-    return ref.positions + (places[ref.buffer.name] if ref.buffer.kind == "scratch" else 0)
+    return ref.positions + (offsets[ref.buffer.name] if ref.buffer.kind == "scratch" else 0)
 
 
-def is_idle(statement: object, places: Mapping[str, int]) -> bool:
+def is_idle(statement: object, offsets: Mapping[str, int]) -> bool:
     """Whether it is a copy between temporaries that were given the same place, which needs no code."""
     if not (isinstance(statement, Assign) and statement.value.op == "load"):
         return False
     target, source = statement.target, statement.value.data
     alike = (target.buffer.dtype, target.strides) == (source.buffer.dtype, source.strides)
     temporary = target.buffer.kind == source.buffer.kind == "scratch"
-    return target is source or (temporary and alike and np.array_equal(placed(target, places), placed(source, places)))
+    return target is source or (
+        temporary and alike and np.array_equal(placed(target, offsets), placed(source, offsets))
+    )

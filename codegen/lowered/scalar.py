@@ -132,7 +132,8 @@ def lookup(table: Buffer, row: Expr, columns: int = 1) -> list[Expr]:
     assert table.data is not None
     if row.range.low.min() < 0 or row.range.high.max() >= table.size // columns:
         raise OverflowError(f"an index could leave the table '{table.name}'")
-    start, found = apply("multiply", row, columns), []
+    start = apply("multiply", row, columns)
+    found = []
     for column, entries in enumerate(table.data.reshape(-1, columns).T):
         bounds = None if table.dtype == "float32" else Interval(entries.min(keepdims=True), entries.max(keepdims=True))
         found.append(leaf("lookup", row.size, table, bounds, (apply("add", start, column),)))
@@ -200,10 +201,10 @@ def rounded(value: Expr, low: ArrayLike, high: ArrayLike, op: str = "saturate") 
     ]
     inside = apply(op, value, *ends)
     half = apply("select", apply("greater", inside, 0.0), literal(0.5, value.size, True), -0.5)
-    reach = Interval(
+    bounds = Interval(
         *(np.trunc(end.astype(np.float32) + np.float32(0.5) * np.sign(end, dtype=np.float32)) for end in ends)
     )
-    return apply("truncate", apply("add", inside, half), within=Interval(*(side.astype(np.int64) for side in reach)))
+    return apply("truncate", apply("add", inside, half), within=Interval(*(side.astype(np.int64) for side in bounds)))
 
 
 def confined(value: Expr, low: ArrayLike, high: ArrayLike, slack: ArrayLike) -> Expr:

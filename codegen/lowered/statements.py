@@ -195,7 +195,7 @@ class Unfrozen:
 class Meaning:
     """What the words of one member of a blob stand for: value = scale * word + offset, for words from low to high.
 
-    Each array has a figure for every word, or one for all.
+    Each array has a value for every word, or one for all.
     """
 
     scale: Array
@@ -243,7 +243,7 @@ class Function:
     name: str
     parameters: tuple[Buffer, ...]
     body: tuple[Statement, ...]
-    places: dict[str, int]  # where each scratch buffer starts, in this function's arena for its type
+    offsets: dict[str, int]  # where each scratch buffer starts, in this function's arena for its type
 
     @property
     def has_state(self) -> bool:
@@ -257,7 +257,7 @@ class Function:
         lengths: dict[str, int] = {}
         for buffer in buffers_of(self.body):
             if buffer.kind == "scratch":
-                lengths[buffer.dtype] = max(lengths.get(buffer.dtype, 0), self.places[buffer.name] + buffer.size)
+                lengths[buffer.dtype] = max(lengths.get(buffer.dtype, 0), self.offsets[buffer.name] + buffer.size)
         return lengths
 
 
@@ -330,7 +330,7 @@ class Lowered:
         if channels and not any(isinstance(s, Acquire) for f in self.functions.values() for s in f.body):
             copies, words = 2, [("bank", 1)]  # as the folders of 0.1.0 have it
         kept = self.buffers("state", "banked")
-        members = [(b.name, b.dtype, (copies,) * (b.kind == "banked"), b.size) for b in kept]
+        members = [(b.name, b.dtype, (copies,) if b.kind == "banked" else (), b.size) for b in kept]
         members += [(name, "int32", (), size) for name, size in words]
         members += [(f"{f.name}_{t}", t, (), n) for f in self.all_functions() for t, n in f.arenas().items()]
         members = members or [("unused", "int32", (), 1)]

@@ -25,7 +25,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "Call": (statements.Call, "name inputs outputs encoders decoder"),
     "Dense": (statements.Dense, "label target value product workspace"),
     "Expr": (statements.Expr, "op operands size real data"),
-    "Function": (statements.Function, "name parameters body places"),
+    "Function": (statements.Function, "name parameters body places=offsets"),
     "KalmanPredict": (statements.KalmanPredict, "label settings scaling factors jacobian workspace"),
     "KalmanUpdate": (
         statements.KalmanUpdate,
