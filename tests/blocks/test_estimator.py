@@ -78,7 +78,7 @@ def test_the_zeros_of_the_jacobians_are_found():
 
 
 def test_the_c_follows_float64_finds_the_parameter_and_is_consistent(build):
-    host, reference, surprises = build.host(host_compiler().with_flags(*STRICT, *UBSAN)), build.reference(), []
+    host, reference, nees = build.host(host_compiler().with_flags(*STRICT, *UBSAN)), build.reference(), []
     assert first_difference(host, build.golden) is None
     host.reset()
     for step, (torque, truth, measured) in enumerate(swings(2000, 1)):
@@ -87,12 +87,12 @@ def test_the_c_follows_float64_finds_the_parameter_and_is_consistent(build):
             np.testing.assert_allclose(estimate, advance(reference, torque, measured).outputs, atol=3e-4)
         if step % 40 == 39:
             error = (estimate - truth)[:2]
-            surprises.append(error @ np.linalg.solve(estimate_covariance(build.program, host.state())[:2, :2], error))
+            nees.append(error @ np.linalg.solve(estimate_covariance(build.program, host.state())[:2, :2], error))
     assert estimate[2] == pytest.approx(truth[2], abs=0.08)
-    assert 0.001 < chi2.cdf(sum(surprises), 2 * len(surprises)) < 0.999
+    assert 0.001 < chi2.cdf(sum(nees), 2 * len(nees)) < 0.999
 
 
-def test_missing_and_wild_measurements_are_skipped_and_reported(build):
+def test_missing_measurements_and_outliers_are_skipped_and_reported(build):
     host = build.host()
     for torque, _, measured in swings(100, 2):
         estimate = advance(host, torque, measured).outputs

@@ -51,15 +51,15 @@ def test_learns_at_default_settings_and_again_after_a_constant_input_and_a_chang
     assert error_of(host, second_plant) < 0.02
 
 
-def test_wild_and_invalid_samples_are_reported_and_do_no_harm(build):
+def test_outliers_and_invalid_samples_are_reported_and_do_no_harm(build):
     rng, host = np.random.default_rng(1), build.host()
     teach(host, first_plant, rng.uniform(-1, 1, (1500, 4)), rng)
     before, blob, x = error_of(host, first_plant), host.save(), np.full(4, 0.2)
     for bad in np.nan, np.inf:
         assert host.learn(x, [bad]) == host.learn([bad, 0, 0, 0], [0.0]) == Status.INVALID_INPUT
     assert host.save() == blob
-    for wild in 1.9, -1e30, 1e9:
-        assert host.learn(x, [wild]) & Status.OUTLIER
+    for outlier in 1.9, -1e30, 1e9:
+        assert host.learn(x, [outlier]) & Status.OUTLIER
     assert error_of(host, first_plant) < 1.1 * before
 
 

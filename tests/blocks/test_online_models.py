@@ -58,7 +58,7 @@ def test_quadratic_model_learns_interference_in_integers():
     assert error_after_learning(build.host(), 0.005, coherent=True) < linear / 5
 
 
-def test_a_wild_sample_does_little_harm():
+def test_an_outlier_does_little_harm():
     runner, (inputs, targets, truth) = ReferenceRunner(linear_model(Y, U, GrayBox(**GUESS))), record(400, 0.03)
     targets[380, 0] = inputs[381, 0] = 55
     runner.learn(inputs, targets)

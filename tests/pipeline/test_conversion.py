@@ -170,13 +170,13 @@ def test_in_other_units_the_filter_stays_as_sure_of_its_outputs(current):
 
 def test_nothing_is_written_outside_the_new_bounds(current, in_integers):
     (old, blob), new = current, in_integers
-    wild = members(old, blob)
-    wild["(covariance)"] = 100 * wild["(covariance)"]
-    wild["(mean error)"] = np.full_like(wild["(mean error)"], 1e9)
-    first = next(iter(wild))
-    wild[first] = wild[first].copy()
-    wild[first][2] = blobs.transfer_of(old.lowered).meanings[0].high[2] + 1e-3
-    converted = convert_weights(old, blobs.pack(blobs.transfer_of(old.lowered), [*wild.values()]).tobytes(), new)
+    extreme = members(old, blob)
+    extreme["(covariance)"] = 100 * extreme["(covariance)"]
+    extreme["(mean error)"] = np.full_like(extreme["(mean error)"], 1e9)
+    first = next(iter(extreme))
+    extreme[first] = extreme[first].copy()
+    extreme[first][2] = blobs.transfer_of(old.lowered).meanings[0].high[2] + 1e-3
+    converted = convert_weights(old, blobs.pack(blobs.transfer_of(old.lowered), [*extreme.values()]).tobytes(), new)
     for words, meaning in zip(members(new, converted).values(), blobs.transfer_of(new.lowered).meanings, strict=True):
         assert np.all((meaning.low <= words) & (words <= meaning.high))
     assert covariance(new, converted).diagonal().max() < 1 + 1e-6

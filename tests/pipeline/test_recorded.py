@@ -72,9 +72,9 @@ def test_a_contradicted_guess_is_refused_and_listing_the_columns_overrides_it(lo
     assert read_inputs(path, ["1", "2"][: len(inputs)], inputs, str).shape == (100, len(inputs))
 
 
-def test_a_sweep_and_a_few_wild_rows_are_inputs_like_any_other(log):
-    told, wild = [], np.where(ROW < 3, 99, SPEED)
-    assert len(read_inputs(log("a,b", np.linspace(-1, 1, 100), wild), (), RANGED, told.append)) == 100
+def test_a_sweep_and_a_few_outliers_are_inputs_like_any_other(log):
+    told, spiked = [], np.where(ROW < 3, 99, SPEED)
+    assert len(read_inputs(log("a,b", np.linspace(-1, 1, 100), spiked), (), RANGED, told.append)) == 100
     assert "3% of its rows are outside" in told[0]
 
 
