@@ -167,9 +167,9 @@ class AccuracyTest:
             chaotic = np.zeros(len(script.calls[0][1]), bool)
             if not len(chaotic[script.probing]):
                 continue
-            nudged = [(name, rows + self._nudge(name, rows.shape)) for name, rows in script.calls]
+            perturbed = [(name, rows + self._perturbation(name, rows.shape)) for name, rows in script.calls]
             for (name, _), answer, moved in zip(
-                script.calls, script.answers, self.answers(Script(nudged, script.start)), strict=True
+                script.calls, script.answers, self.answers(Script(perturbed, script.start)), strict=True
             ):
                 chaotic[script.probing] |= (np.abs(self.used(name, moved, answer))[script.probing] > 1).any(axis=1)
                 answer[chaotic] = np.nan
@@ -180,7 +180,7 @@ class AccuracyTest:
         columns = self.columns[name]
         return bool(np.any(np.abs(values - np.clip(values, *self._usual.at(columns))) > self._far * self.span[columns]))
 
-    def _nudge(self, name: str, shape: tuple[int, ...]) -> Array:
+    def _perturbation(self, name: str, shape: tuple[int, ...]) -> Array:
         return np.asarray(2 * PROBE * self.program.entries[name].box.radius * self._rng.choice([-1, 1], shape))
 
     def add(self, script: Script, first: bool = False) -> Script:
