@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from trimtab.pipeline import Build, compile_model, simulate
-from trimtab.runtime.logs import ColumnKey, Log, read_log
+from trimtab.runtime.logs.log import ColumnKey, Log, read_log
 from trimtab.train import fit
-from trimtab.train.graybox import load_equations
+from trimtab.train.identification.graybox import load_equations
 
 WARMUP = 50
 TRAINING_FRACTION = 0.7  # of a log that has no customary split

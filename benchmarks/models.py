@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from trimtab.codegen import CheckError, InputError, load_model
+from trimtab.codegen.ir.operations import spans
 from trimtab.codegen.onnx_io import OnnxReader, Reading
-from trimtab.codegen.operations import spans
-from trimtab.codegen.sampling import HORIZON, SPAN_SAMPLES, uniform_with_corners
+from trimtab.codegen.ranges.sampling import HORIZON, SPAN_SAMPLES, uniform_with_corners
 from trimtab.pipeline import compile_model
-from trimtab.pipeline.oracle import open_session
+from trimtab.pipeline.checks.onnxruntime_check import open_session
 
 # What a model of each kind needs to be told; none of it concerns accuracy.
 NEEDS = {

@@ -24,10 +24,10 @@ from program_kinds import KINDS
 
 import trimtab.codegen as tt
 from trimtab.pipeline import compile_model
-from trimtab.pipeline.checks import compared
-from trimtab.pipeline.edits import same_machine_code
-from trimtab.pipeline.gate import further_scripts, text_checks
-from trimtab.runtime.toolchain import cross_compiler, host_compiler
+from trimtab.pipeline.checks.comparison import compared
+from trimtab.pipeline.checks.edits import same_machine_code
+from trimtab.pipeline.checks.gate import further_scripts, text_checks
+from trimtab.runtime.toolchain.compilers import cross_compiler, host_compiler
 
 GOAL = 0.98
 SUBJECTS = {

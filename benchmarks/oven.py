@@ -5,8 +5,8 @@ from itertools import product
 import numpy as np
 
 from trimtab.blocks import Ekf, Momentum, Pid, Window, neural_model, pid_controller, supervisor
-from trimtab.examples.oven_control import CUT_OFF, POWERS, SAMPLE_TIME, TEMPERATURES, bake, random_oven
-from trimtab.examples.oven_estimators import errors_ahead, excited_run, settled
+from trimtab.examples.oven.control import CUT_OFF, POWERS, SAMPLE_TIME, TEMPERATURES, bake, random_oven
+from trimtab.examples.oven.estimators import errors_ahead, excited_run, settled
 from trimtab.runtime.runners import ReferenceRunner
 
 SEED, OVENS = 987_654_321, 3

@@ -8,13 +8,12 @@ from support import UNIT, mlp
 
 import trimtab.codegen as tt
 from trimtab import blocks
-from trimtab.blocks import ensembles
-from trimtab.blocks.envelope import envelope_protection
-from trimtab.blocks.fast_model import FastModel
-from trimtab.blocks.tracker import Tracker
-from trimtab.blocks.trim import Trim, with_trim
-from trimtab.codegen.calibrate import calibrate
-from trimtab.codegen.simplify import simplify
+from trimtab.blocks.control.tracker import Tracker
+from trimtab.blocks.learning.output_correction import Trim, with_trim
+from trimtab.blocks.safety.envelope.model import FastModel
+from trimtab.blocks.safety.envelope.protection import envelope_protection
+from trimtab.codegen.passes.simplify import simplify
+from trimtab.codegen.ranges.calibration import calibrate
 from trimtab.train import design_lqi
 
 
@@ -79,7 +78,7 @@ def ensemble():
     shape = 1, tracker.gains
     experts = [tt.program([level], {"gains": tt.tanh(level.reshape(1) @ rng.normal(size=shape))}) for _ in range(3)]
     conductor = tt.program([level], {"scores": level * np.arange(3) - np.arange(3) ** 2})
-    return tracker.program(ensembles.ensemble(experts, conductor, hysteresis=0.2, fade=5))
+    return tracker.program(blocks.ensemble(experts, conductor, hysteresis=0.2, fade=5))
 
 
 def trimmed():

@@ -13,7 +13,7 @@ from scipy.stats import chi2
 
 import trimtab.codegen as tt
 from trimtab.blocks import Ekf, Unknown, estimate_covariance, with_estimator
-from trimtab.blocks.learner import RECENT_SAMPLES, WILD
+from trimtab.blocks.learning.base import RECENT_SAMPLES, WILD
 from trimtab.pipeline import compile_model
 
 BUILDS = {"float32": ("cortex-m4f", "float32"), "int32": ("rv32imac", "auto"), "int32, M0+": ("cortex-m0plus", "auto")}

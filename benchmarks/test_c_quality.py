@@ -14,11 +14,11 @@ from avr import on_avr
 from support import ROOT, STRICT, analysed, lowered_to
 
 from trimtab.codegen.emit import emit
-from trimtab.pipeline.costs import measure_costs
-from trimtab.pipeline.equivalence import exercise, first_difference
+from trimtab.pipeline.checks.test_vectors import exercise, first_difference
+from trimtab.pipeline.reports.costs import measure_costs
 from trimtab.runtime import cross_compiler
-from trimtab.runtime.emulator import Image
-from trimtab.runtime.toolchain import ONLY_WHAT_IS_USED
+from trimtab.runtime.emulation.core import Image
+from trimtab.runtime.toolchain.compilers import ONLY_WHAT_IS_USED
 
 KINDS = run_path(str(Path(__file__).with_name("program_kinds.py")))["KINDS"]
 # Between them, these print every kernel.

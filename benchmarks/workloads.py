@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 
 from trimtab.pipeline import compile_model
-from trimtab.runtime.emulator import Core, Image
+from trimtab.runtime.emulation.core import Core, Image
 from trimtab.train.export import to_onnx
 
 DENSE = {

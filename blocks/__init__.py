@@ -1,25 +1,25 @@
 """Learners, filters and control laws: functions that build a Program."""
 
-from .dithering import dither
-from .ekf import Ekf
-from .ensembles import ensemble
-from .envelope import envelope_protection
-from .estimator import Unknown, estimate_covariance, with_estimator
-from .fast_model import FastModel
-from .gradient import Momentum, Window
-from .learner import Learner, learning_entry, with_learner
-from .lqi import Lqi, ScheduledLqi
-from .methods import learner_from
-from .mismatch import Adaptation
-from .mpc import Mpc, with_mpc
-from .mrac import Mrac
-from .online_models import GrayBox, linear_model, neural_model, quadratic_model
-from .pid import Pid, pid_controller
-from .plant_model import OperatingPoint, PlantModel
-from .reference_model import ReferenceModel
-from .spsa import Spsa, spsa_controller
-from .supervising import Trip, supervisor
-from .tracker import Tracker
+from .control.dither import dither
+from .control.ensemble import ensemble
+from .control.lqi import Lqi, ScheduledLqi
+from .control.mpc.controller import Mpc, with_mpc
+from .control.mrac.controller import Mrac
+from .control.mrac.uncertainty import Adaptation
+from .control.pid import Pid, pid_controller
+from .control.reference_model import ReferenceModel
+from .control.spsa import Spsa, spsa_controller
+from .control.tracker import Tracker
+from .estimation.ekf import Unknown, estimate_covariance, with_estimator
+from .learning.base import Learner, learning_entry, with_learner
+from .learning.ekf import Ekf
+from .learning.gradient_descent import Momentum, Window
+from .learning.methods import learner_from
+from .learning.online_models import GrayBox, linear_model, neural_model, quadratic_model
+from .plants.model import OperatingPoint, PlantModel
+from .safety.envelope.model import FastModel
+from .safety.envelope.protection import envelope_protection
+from .safety.supervisor import Trip, supervisor
 
 __all__ = [
     "Adaptation",

@@ -16,7 +16,7 @@ def convert(
 ) -> None:
     """Convert saved weights for a rebuilt firmware of the same model."""
     from ..pipeline import convert_weights
-    from ..runtime.files import write_whole
+    from ..runtime.atomic_write import write_whole
 
     refuse_to_replace(output, [blob])
     write_whole(output, convert_weights(old, blob.read_bytes(), new, progress=print))

@@ -122,7 +122,7 @@ def cover(
 ) -> None:
     """Points that leave no large hole in a box, taking each range as 1."""
     from .. import train
-    from ..runtime.logs import read_log
+    from ..runtime.logs.log import read_log
 
     names, low, high = _box(ranges)
     candidates = None
@@ -173,7 +173,7 @@ def _write_signal(path: Path, names: list[str], sample_time: float, signal: "Arr
 def _write(path: Path, names: list[str], values: "ArrayLike") -> None:
     import numpy as np
 
-    from ..runtime.logs import write_log
+    from ..runtime.logs.log import write_log
 
     write_log(path, names, values)
     print(f"Wrote {np.shape(values)[0]:,} rows to {path}")

@@ -31,7 +31,7 @@ def firmware(
     run: Annotated[bool, Option("--run", help="Boot the image under QEMU.")] = False,
 ) -> None:
     """Link a folder into a bare-metal image. The memory map and the clock default to those of a QEMU machine."""
-    from ..pipeline.firmware import build_firmware
+    from ..pipeline.firmware.image import build_firmware
 
     if run and serve:
         raise typer.BadParameter("a server never ends. Start the QEMU command that is printed.", param_hint="--run")

@@ -24,18 +24,19 @@ def fit(
     sheet: Sheet = None,
 ) -> None:
     """Learn a dynamic model from logs, and write it as ONNX."""
-    from ..runtime.files import exclusive
-    from ..runtime.logs import read_log
+    from ..runtime.atomic_write import exclusive
+    from ..runtime.logs.log import read_log
 
     refuse_to_replace(output, [*logs, *([equations] if equations else [])])
     tables = [read_log(path, sheet=sheet) for path in logs]
     for table in tables:  # before the wait for PyTorch
         table.select([*comma_list(inputs), *comma_list(outputs)])
 
-    from ..train import fit_report, fitting, graybox
+    from .. import train
+    from ..train.identification import graybox, report
 
     show = progress_printer()
-    result = fitting.fit(
+    result = train.fit(
         tables,
         comma_list(inputs),
         comma_list(outputs),
@@ -49,11 +50,11 @@ def fit(
         progress=lambda step, done: show(f"{done:4.0%}  {step}"),
     )
     page = output.with_suffix(".fit.html")
-    files = {output.name: result.model.onnx_bytes(), page.name: fit_report.fit_page(result)}
+    files = {output.name: result.model.onnx_bytes(), page.name: report.fit_page(result)}
     with exclusive(output.parent) as writer:
         writer.replace(files)
-    print(*fit_report.summary(result), "", sep="\n")
-    table_rows = fit_report.error_table(result)
+    print(*report.summary(result), "", sep="\n")
+    table_rows = report.error_table(result)
     widths = [max(map(len, column)) for column in zip(*table_rows, strict=True)]
     for row in table_rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -30,7 +30,7 @@ def print_costs(costs: Mapping[str, Any]) -> None:
 
 
 def print_report(report: Mapping[str, Any]) -> None:
-    from ..pipeline.precision import percent
+    from ..pipeline.accuracy.precision import percent
 
     measured = report["measured"]
     learning = report["learning"]

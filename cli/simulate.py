@@ -21,7 +21,7 @@ def simulate(
 ) -> None:
     """Prime a fitted model with the start of a log, then run it free."""
     from .. import pipeline
-    from ..runtime.logs import read_log
+    from ..runtime.logs.log import read_log
 
     refuse_to_replace(output, [model, log])
     table = read_log(log, sheet=sheet)

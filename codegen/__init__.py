@@ -1,37 +1,10 @@
 """Programs: how to build one, evaluate it in float64, and read or write it as ONNX."""
 
-from .adaptive import AdaptiveLayer, make_adaptive, on_master_weights
-from .builder import (
-    Operand,
-    Turn,
-    Value,
-    broadcast_to,
-    concatenate,
-    declare,
-    entry,
-    input,
-    join,
-    lift,
-    loop,
-    map_rows,
-    matmul,
-    maximum,
-    minimum,
-    output,
-    program,
-    split,
-    stack,
-    state,
-    sum,
-    where,
-)
-from .calibrate import Calibration, calibrate
-from .calling import call, substitute
-from .choosing import row, switch, with_row
-from .derive import gradients, jacobian
-from .entries import Entry, Signal
-from .errors import CheckError, InputError
-from .functions import (
+from .builder.adaptive_layer import AdaptiveLayer, make_adaptive, on_master_weights
+from .builder.call import call, substitute
+from .builder.control_flow import row, switch, with_row
+from .builder.derivatives import gradients, jacobian
+from .builder.functions import (
     arccos,
     arcsin,
     arctan,
@@ -64,16 +37,43 @@ from .functions import (
     tan,
     tanh,
 )
-from .graph import Array, Interval, named
-from .inspection import bounds, evaluator, inputs_of, outputs_of, rewire, states_of, updates_of, variables_of
+from .builder.inspection import bounds, evaluator, inputs_of, outputs_of, rewire, states_of, updates_of, variables_of
+from .builder.random import random_signs, random_state, random_uniform
+from .builder.value import (
+    Operand,
+    Turn,
+    Value,
+    broadcast_to,
+    concatenate,
+    declare,
+    entry,
+    input,
+    join,
+    lift,
+    loop,
+    map_rows,
+    matmul,
+    maximum,
+    minimum,
+    output,
+    program,
+    split,
+    stack,
+    state,
+    sum,
+    where,
+)
+from .errors import CheckError, InputError
+from .ir.entries import Entry, Signal
+from .ir.graph import Array, Interval, named
+from .ir.program import Program
 from .kalman import Measurement
 from .kalman.covariance import Covariance
-from .lowered.statements import Status
+from .lir.statements import Status
 from .onnx_io import load_model, read_onnx, supported_operations, to_onnx
 from .onnx_io.model_file import metadata_of
-from .programs import Program
-from .randomness import random_signs, random_state, random_uniform
-from .simplify import simplify
+from .passes.simplify import simplify
+from .ranges.calibration import Calibration, calibrate
 
 __all__ = [
     "AdaptiveLayer",

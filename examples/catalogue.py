@@ -21,12 +21,13 @@ DEMOS = {
     "learners": "cortex-m4f",
     "oven": "cortex-m0plus",
 }
+_SCRIPTS = {"f16": "f16.predictor", "oven": "oven.demo"}  # the others are named as their demos are
 
 
 def demo_script(name: str) -> ModuleType:
     if name not in DEMOS:
         raise InputError(f"there is no demo '{name}'. Choose one of {', '.join(DEMOS)}.")
-    return import_module(f".{name.replace('-', '_')}", __package__)
+    return import_module(f".{_SCRIPTS.get(name, name.replace('-', '.'))}", __package__)
 
 
 def run_demo(

@@ -1,14 +1,14 @@
 """Compile, verify and bench, from start to finish."""
 
-from .benching import bench
-from .build import Build
-from .compiling import compile_model
-from .conversion import convert_weights
-from .firmware import Firmware, build_firmware
-from .gate import Budget, assert_verified, verify
+from .builds.build import Build
+from .builds.conversion import convert_weights
+from .checks.gate import Budget, assert_verified, verify
+from .checks.replay import replay
+from .compiler import compile_model
+from .firmware.image import Firmware, build_firmware
 from .options import Options
-from .replaying import replay
-from .simulate import Simulation, simulate
+from .reports.bench import bench
+from .simulation import Simulation, simulate
 
 __all__ = [
     "Budget",

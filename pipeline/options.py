@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from ..blocks import Learner, learner_from
 from ..codegen import InputError
 from ..codegen.targets import DEFAULT_TARGET, target_named
-from .packages import checked_packages
-from .tolerance import Given, Tolerance
+from .accuracy.tolerance import Given, Tolerance
+from .builds.packages import checked_packages
 
 PRECISIONS = ("auto", "int16", "int32", "float32")
 MAX_HORIZON = 10_000

@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike
 
 from ..codegen import CheckError, InputError, Program, Status
 from ..codegen.emit import host_driver
-from ..codegen.graph import Array
-from ..codegen.lowered.exact import Exact
-from ..codegen.lowered.statements import Buffer, Lowered
-from ..codegen.reference import Reference
-from .emulator import RAM, REGION, Core, Image
-from .toolchain import Compiler, host_compiler
+from ..codegen.ir.graph import Array
+from ..codegen.ir.interpreter import Reference
+from ..codegen.lir.interpreter import Exact
+from ..codegen.lir.statements import Buffer, Lowered
+from .emulation.core import RAM, REGION, Core, Image
+from .toolchain.compilers import Compiler, host_compiler
 
 LANES = 1024  # rows that a reference takes at once
 DIRT = 0xCD  # fills the state before init, so that a member that it misses would show

@@ -13,8 +13,8 @@ import pytest
 from support import STRICT
 
 from trimtab.firmware_templates import render
-from trimtab.pipeline.board_sources import board_values
-from trimtab.runtime.board import BoardRunner
+from trimtab.pipeline.firmware.sources import board_values
+from trimtab.runtime.board.runner import BoardRunner
 
 with_simavr = pytest.mark.skipif(not Path("/usr/include/simavr").is_dir(), reason="needs libsimavr-dev")
 
@@ -78,8 +78,8 @@ def simulated(chip, image):
 def on_avr(lowered, folder):
     """`folder` holds net.c and net.h. They are compiled as Arduino compiles them, but with no warning allowed."""
     values = board_values("net", lowered, IDENTITY)
-    (folder / "net_board.h").write_text(render("board.h.j2", **values))
-    (folder / "server.c").write_text(render("board_server.c.j2", **values))
+    (folder / "net_board.h").write_text(render("board/board.h.j2", **values))
+    (folder / "server.c").write_text(render("board/server.c.j2", **values))
     (folder / "hooks.c").write_text(HOOKS)
     command = ["avr-gcc", "-mmcu=atmega1284p", "-Os", "-flto", *STRICT, "-std=gnu11", "-Waddr-space-convert"]
     subprocess.run([*command, "net.c", "server.c", "hooks.c", "-o", "avr.elf"], cwd=folder, check=True)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import trimtab.codegen as tt
 from trimtab import blocks
-from trimtab.codegen.calibrate import calibrate
-from trimtab.codegen.simplify import simplify
+from trimtab.codegen.passes.simplify import simplify
+from trimtab.codegen.ranges.calibration import calibrate
 
 UNARY = [
     *(tt.tanh, tt.sigmoid, tt.relu, tt.silu, tt.gelu, tt.softplus, tt.elu, tt.sin, tt.cos, tt.erf, tt.arctan),

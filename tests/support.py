@@ -9,13 +9,13 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from trimtab.codegen.calibrate import calibrate
 from trimtab.codegen.emit import emit
 from trimtab.codegen.lower import Analysis, lower
 from trimtab.codegen.onnx_io.model_file import cut_to
-from trimtab.codegen.simplify import simplify
+from trimtab.codegen.passes.simplify import simplify
+from trimtab.codegen.ranges.calibration import calibrate
 from trimtab.codegen.targets import TARGETS
-from trimtab.pipeline.oracle import open_session
+from trimtab.pipeline.checks.onnxruntime_check import open_session
 from trimtab.runtime import host_compiler
 from trimtab.runtime.runners import HostRunner
 

@@ -13,7 +13,7 @@ import torch
 from onnxscript.optimizer import fold_constants, remove_unused_nodes
 
 from ..codegen.onnx_io.model_file import METADATA_KEY
-from ..runtime.files import write_whole
+from ..runtime.atomic_write import write_whole
 
 
 def export_onnx(

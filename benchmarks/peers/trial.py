@@ -5,8 +5,8 @@ from itertools import product
 import numpy as np
 import workloads
 
-from trimtab.runtime.emulator import Core
-from trimtab.runtime.toolchain import Compiler, cross_compiler
+from trimtab.runtime.emulation.core import Core
+from trimtab.runtime.toolchain.compilers import Compiler, cross_compiler
 
 from .reference import samples_of
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 from scipy import linalg, sparse
 
-from ..graph import Array
+from ..ir.graph import Array
 from ..kalman import Measurement
 from ..kalman.fixed import ONE
 from ..kalman.settings import triangle, unpacked
-from ..lowered.statements import Buffer, KalmanUpdate, Lowered, Publish, flattened
+from ..lir.statements import Buffer, KalmanUpdate, Lowered, Publish, flattened
 from .weights import Carried
 
 

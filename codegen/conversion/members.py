@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError
-from ..graph import Array, Interval
-from ..lowered import blob
-from ..lowered.statements import Buffer, Lowered, Meaning
+from ..ir.graph import Array, Interval
+from ..lir import blob
+from ..lir.statements import Buffer, Lowered, Meaning
 from .weights import carried_weights
 
 

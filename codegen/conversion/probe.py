@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Array
-from ..lowered import blob
-from ..lowered.exact import Exact
-from ..lowered.statements import Lowered, Product, Status
+from ..ir.graph import Array
+from ..lir import blob
+from ..lir.interpreter import Exact
+from ..lir.statements import Lowered, Product, Status
 
 SWING = 4.0  # over the root of a row's length: a change that every learned layer's bounds allow
 

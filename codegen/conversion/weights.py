@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import InputError
-from ..graph import Array, Interval
-from ..lowered.statements import Lowered
+from ..ir.graph import Array, Interval
+from ..lir.statements import Lowered
 from .probe import Probe, Run
 
 CALLS, LANES = 6, 256

@@ -7,12 +7,12 @@ from collections import Counter
 
 import numpy as np
 
-from ..graph import schedule
-from ..lowered.loops import Index, Loop, TableEntry
-from ..lowered.scalar import SCALARS, uniform
-from ..lowered.statements import Buffer, Expr, Function, Ref
+from ..ir.graph import schedule
+from ..lir.expressions import SCALARS, uniform
+from ..lir.loops import Index, Loop, TableEntry
+from ..lir.statements import Buffer, Expr, Function, Ref
 from .text import linear_text, number
-from .unit import Unit
+from .translation_unit import Unit
 
 LONGEST_EXPRESSION = 72  # characters, before a part gets a line of its own
 

@@ -6,11 +6,11 @@ from importlib.metadata import version
 from typing import Any
 
 from ...firmware_templates import render
-from ..lowered.statements import Lowered, Port, Status
+from ..lir.statements import Lowered, Port, Status
 from ..names import Namer, identifier
 from .functions import FunctionPrinter, signature
 from .text import C_TYPES, comment
-from .unit import Unit
+from .translation_unit import Unit
 
 MOST_AVR_TABLE_BYTES = 60_000  # its pointers reach 64 KB, which vectors and other tables share
 CODING = "physical value = resolution * code + offset."
@@ -23,7 +23,7 @@ def emit(lowered: Lowered, name: str, model_hash: str = "", release: str | None 
         FunctionPrinter(unit, function).define()
     common = {"p": name, "P": name.upper(), "version": release or version("trimtab"), "lowered": lowered}
     source = render(
-        "source.c.j2",
+        "model/source.c.j2",
         **common,
         target=unit.target,
         integer=lowered.calls["step"].inputs.dtype != "float32",
@@ -34,7 +34,7 @@ def emit(lowered: Lowered, name: str, model_hash: str = "", release: str | None 
         functions=unit.functions,
     )
     return {
-        f"{name}.h": render("header.h.j2", **common, **_interface(lowered, name), model_hash=model_hash),
+        f"{name}.h": render("model/header.h.j2", **common, **_interface(lowered, name), model_hash=model_hash),
         f"{name}.c": source,
     }
 
@@ -78,4 +78,4 @@ def _elements(port: Port, stem: str, namer: Namer) -> dict[str, tuple[str, str]]
 def host_driver(lowered: Lowered, name: str) -> str:
     """Loops around each function, so that a harness can make many calls at once."""
     functions = [function for function in lowered.functions.values() if function.name != "init"]
-    return render("driver.c.j2", p=name, functions=functions, calls=lowered.calls.values(), types=C_TYPES)
+    return render("harness/driver.c.j2", p=name, functions=functions, calls=lowered.calls.values(), types=C_TYPES)

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from ...firmware_templates import render
-from ..graph import schedule
-from ..layers import INPUTS
-from ..lowered.loops import is_idle
-from ..lowered.statements import (
+from ..ir.graph import schedule
+from ..lir.loops import is_idle
+from ..lir.statements import (
     Acquire,
     Assign,
     Buffer,
@@ -27,10 +26,11 @@ from ..lowered.statements import (
     Transfer,
     Unfrozen,
 )
+from ..passes.partition import INPUTS
 from .expressions import ElementPrinter, Scope
 from .learning import bank_lines, kalman_call, no_sample, transfer_lines
 from .text import C_TYPES, comment, indented
-from .unit import Unit
+from .translation_unit import Unit
 
 MOST_PAIRED_CHECKS = 128  # inputs; each pair takes 12 bytes of code
 UNROLLED_OPERATIONS = 48  # in one iteration of a loop over elements

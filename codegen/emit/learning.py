@@ -8,12 +8,12 @@ from typing import Any
 from ...firmware_templates import render
 from ..kalman import fixed, floating
 from ..kalman import settings as layout
-from ..lowered import blob
-from ..lowered.constants import CRC_NIBBLES, kalman_tables
-from ..lowered.statements import Acquire, KalmanPredict, KalmanUpdate, Publish, Transfer
+from ..lir import blob
+from ..lir.constants import CRC_NIBBLES, kalman_tables
+from ..lir.statements import Acquire, KalmanPredict, KalmanUpdate, Publish, Transfer
 from .expressions import Scope
 from .text import C_TYPES, number
-from .unit import Unit
+from .translation_unit import Unit
 
 MOST_UNROLLED_UNKNOWNS = 12
 
@@ -40,7 +40,7 @@ def kalman_call(scope: Scope, call: KalmanUpdate | KalmanPredict) -> str:
     unit.helpers.update(["UNROLL"] if scaling else ["UNROLL", "RESTRICT"])
     if scaling:
         unit.helpers.update(["min", "max"])
-        _define(unit, "kalman_loops_fixed.c.j2", inverse_roots=values["inverse_roots"])
+        _define(unit, "kalman/loops_fixed.c.j2", inverse_roots=values["inverse_roots"])
     if isinstance(call, KalmanPredict):
         refs = [call.factors, call.jacobian, call.workspace]
     else:
@@ -52,9 +52,9 @@ def kalman_call(scope: Scope, call: KalmanUpdate | KalmanPredict) -> str:
             dtype = call.samples.buffer.dtype
             values |= {"samples": f", const {C_TYPES[dtype]} *samples", "missing": no_sample("samples[m]", dtype)}
         if not scaling and (call.settings.drift or not values["small"]):
-            _define(unit, "kalman_loops_float.c.j2", largest=max(blocks))
+            _define(unit, "kalman/loops_float.c.j2", largest=max(blocks))
         scope.used.add("status")
-    _define(unit, f"kalman_{kind}_{arithmetic}.c.j2", **values)
+    _define(unit, f"kalman/{kind}_{arithmetic}.c.j2", **values)
     return f"{'*status |= ' if kind == 'update' else ''}{name}({', '.join(map(scope.pointer, refs))});"
 
 
@@ -73,7 +73,7 @@ def transfer_lines(scope: Scope, transfer: Transfer) -> list[str]:
     p = scope.unit.prefix
     last = transfer.blob.size - 1
     saving = transfer.blob.kind == "result"
-    _define(scope.unit, "saving.c.j2", nibbles=CRC_NIBBLES.data)
+    _define(scope.unit, "model/saving.c.j2", nibbles=CRC_NIBBLES.data)
     scope.used.add("blob")
     marks = [(f"blob[{k}]", f"0x{word:X}u") for k, word in enumerate(blob.header(transfer))]
     marks.append((f"blob[{last}]", f"{p}_checksum(blob, {last})"))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import InputError
-from ..graph import Array
+from ..ir.graph import Array
 from ..names import identifier
 
 C_TYPES = {name: f"{name}_t" for name in ("int8", "int16", "int32", "uint16", "uint32")} | {"float32": "float"}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..builder import Operand, Value, declare, join, lift
-from ..entries import Signal
+from ..builder.value import Operand, Value, declare, join, lift
 from ..errors import InputError
-from ..graph import Array
+from ..ir.entries import Signal
+from ..ir.graph import Array
 from . import fixed, floating
 from .operations import kalman_predict, kalman_update
 from .settings import Measurement, Transition

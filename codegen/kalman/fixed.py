@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Array
+from ..ir.graph import Array
 from .settings import Measurement, Transition, halvings, random_signs, triangle, unpacked
 
 ONE = 2**30

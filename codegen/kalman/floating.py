@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from ..graph import Array
+from ..ir.graph import Array
 from .settings import Measurement, Transition, halvings, random_signs, triangle, unpacked
 
 SMALLEST_VARIANCE = 2.0**-80

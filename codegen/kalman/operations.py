@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..graph import Array, Interval, Node, Operation
-from ..operations import make, parts
+from ..ir.graph import Array, Interval, Node, Operation
+from ..ir.operations import make, parts
 from . import fixed, floating
 from .settings import Measurement, Transition
 

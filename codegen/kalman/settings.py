@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..graph import Array
+from ..ir.graph import Array
 
 SEED_MULTIPLIER, SEED_INCREMENT, SEED_BITS = 1664525, 1013904223, 24  # few enough bits to keep in a float32
 MOST_HALVINGS = 24

@@ -5,19 +5,19 @@ from .formats import FLOAT32, INT16, INT32
 
 
 class Smlad(Kernel):
-    step_template = "dense_smlad.c.j2"
+    step_template = "dense/smlad.c.j2"
     group = 2
     streams_bias = True
     loop_cycles = 7
 
 
 class Smmla(Kernel):
-    step_template = "dense_smmla.c.j2"
+    step_template = "dense/smmla.c.j2"
     loop_cycles = 7
 
 
 class Vfp(Kernel):
-    step_template = "dense_vfp.c.j2"
+    step_template = "dense/vfp.c.j2"
     advances = True
 
 

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..graph import Array
+from ..ir.graph import Array
 from .base import Cost, Kernel, Plan, Shape
 from .formats import INT16, INT32
 
 
 class Thumb(Kernel):
-    step_template = "dense_thumb.c.j2"
+    step_template = "dense/thumb.c.j2"
 
 
 class ThumbFunction(Kernel):
     """A whole layer in assembly, with its sums in the high registers. A loop in C then finishes them."""
 
-    layer_template = "dense_armv6m.c.j2"
+    layer_template = "dense/armv6m.c.j2"
     is_function = True
     paired = False
     loop_cycles = 4

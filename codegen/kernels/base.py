@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Array
+from ..ir.graph import Array
 from .formats import Formats
 
 BIAS_HALVES = 2  # a bias that lies among 16-bit weights takes two places
@@ -55,8 +55,8 @@ class Kernel:
     row: Cost  # that each row adds to a step
     max_written: int = 400  # rows times steps in one iteration: offsets and branches have a limited range
 
-    layer_template = "dense.c.j2"
-    step_template = "dense_portable.c.j2"  # defines the macro for a step, if the layer's template uses one
+    layer_template = "dense/loop.c.j2"
+    step_template = "dense/portable.c.j2"  # defines the macro for a step, if the layer's template uses one
     group = 1
     max_unroll = 32
     advances = False  # its step moves the pointer to the weights
@@ -72,7 +72,7 @@ class Kernel:
         return {0: "{x} * {w}", 32: "{p}_multiply_high({x}, {w})"}[self.formats.shift]
 
     def helpers(self, plan: Plan) -> set[str]:
-        """The functions of helpers.c.j2 that its C calls."""
+        """The functions of model/helpers.c.j2 that its C calls."""
         return {name for name, used in [("multiply_high", self.formats.shift), ("joined", plan.bias_first)] if used}
 
     def workspace(self, outputs: int, inputs: int) -> int:

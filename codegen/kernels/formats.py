@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Array
+from ..ir.graph import Array
 
 SUM_BITS = 32
 MAX_PRODUCTS_AT_ONCE = 50_000  # beyond this they leave the cache, and a column at a time is faster

@@ -5,7 +5,7 @@ from .formats import INT16, INT32
 
 
 class Riscv(Kernel):
-    step_template = "dense_riscv.c.j2"
+    step_template = "dense/riscv.c.j2"
     loop_cycles = 3
 
 

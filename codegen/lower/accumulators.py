@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..graph import Array, Interval, Node
-from ..lowered.scalar import INT32_MAX, apply, load, shifted
-from ..lowered.statements import Expr
+from ..ir.graph import Array, Interval, Node
+from ..lir.expressions import INT32_MAX, apply, load, shifted
+from ..lir.statements import Expr
 from .base import Lowering
 from .formats import WIDE_BITS, Coded, Want
-from .sums import Linear, Scaled, Summand, accumulate, finest_step
+from .weighted_sums import Linear, Scaled, Summand, accumulate, finest_step
 
 INCREMENT_BITS = 30
 

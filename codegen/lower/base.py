@@ -12,14 +12,14 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from .. import operations as op
-from ..graph import Interval, Node, schedule, users_of
-from ..lowered.scalar import load
-from ..lowered.statements import Expr, Ref
+from ..ir import operations as op
+from ..ir.graph import Interval, Node, schedule, users_of
+from ..lir.expressions import load
+from ..lir.statements import Expr, Ref
 from .branches import Branches
 from .context import Context
 from .formats import Coded, Format, Want
-from .writer import Writer
+from .function_builder import Writer
 
 
 class Lowering(ABC):

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..entries import Signal
-from ..graph import Array, Interval
+from ..ir.entries import Signal
+from ..ir.graph import Array, Interval
+from ..ir.interpreter import Reference
+from ..ir.program import Program
 from ..kalman import Measurement
-from ..lowered.statements import Buffer, Meaning
-from ..programs import Program
-from ..reference import Reference
+from ..lir.statements import Buffer, Meaning
 
 PROBES, PROBE_CALLS = 32, 4
 RESPONSE_BITS = 20  # far above the rounding of float64, so that the order of operations does not show

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 
-from .. import operations as op
-from ..graph import Node
-from ..indexing import ROW
+from ..ir import operations as op
+from ..ir.graph import Node
+from ..ir.indexing import ROW
 
 Path = tuple[tuple[Node, int], ...]  # the switches around a node, outermost first, and the case of each
 

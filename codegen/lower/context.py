@@ -10,24 +10,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import operations as op
-from ..accumulators import with_accumulators
-from ..calibrate import Calibration, repeats
-from ..curves import CURVE
-from ..graph import Array, Node, schedule, users_of
+from ..ir import operations as op
+from ..ir.curves import CURVE
+from ..ir.graph import Array, Node, schedule, users_of
+from ..ir.integer_analysis import integer_nodes
+from ..ir.program import Program
 from ..kernels import Formats, Plan, Shape
-from ..layers import Layers
-from ..limits import FINE_NOISE
-from ..linear_forms import Carriers, with_choices_outside
-from ..lowered.statements import WEIGHTS, Buffer, Product, Ref, Rounding
+from ..lir.statements import WEIGHTS, Buffer, Product, Ref, Rounding
 from ..names import Namer, identifier
-from ..programs import Program
+from ..passes.accumulators import with_accumulators
+from ..passes.linear_forms import Carriers, with_choices_outside
+from ..passes.partition import Layers
+from ..ranges.calibration import Calibration, repeats
+from ..ranges.limits import FINE_NOISE
 from ..targets import Target, kernel_named
-from ..whole import integer_nodes
 from .formats import HEADROOM, SMALLEST_SCALE, WIDE_BITS, Format
-from .planning import plan_layers
-from .rounding import WeightRounder
-from .tables import LINEAR, tabulate
+from .kernel_selection import plan_layers
+from .lookup_tables import LINEAR, tabulate
+from .weight_rounding import WeightRounder
 
 
 class Analysis:

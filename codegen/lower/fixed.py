@@ -6,21 +6,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .. import operations as op
-from ..accumulators import ACCUMULATE
-from ..curves import CURVE
-from ..graph import Array, Interval, Node
-from ..indexing import ROW
-from ..layers import OUTPUTS
-from ..linear_forms import CHOICES
-from ..lowered.scalar import INT32_MAX, apply, confined, literal, load, rounded, uniform
-from ..lowered.statements import Expr
+from ..ir import operations as op
+from ..ir.curves import CURVE
+from ..ir.graph import Array, Interval, Node
+from ..ir.indexing import ROW
+from ..lir.expressions import INT32_MAX, apply, confined, literal, load, rounded, uniform
+from ..lir.statements import Expr
+from ..passes.accumulators import ACCUMULATE
+from ..passes.linear_forms import CHOICES
+from ..passes.partition import OUTPUTS
 from . import fixed_curves
 from .accumulators import fixed_sum
 from .formats import NARROW_BITS, SMALLEST_SCALE, WIDE_BITS, Coded, Format, Want, grid
-from .products import summed_products
-from .sums import CAPACITY, FixedLayer, LearnedLayer, Linear, Scaled, Summand, accumulate
+from .matmul import summed_products
 from .walk import Walk
+from .weighted_sums import CAPACITY, FixedLayer, LearnedLayer, Linear, Scaled, Summand, accumulate
 
 LAYERS = (op.DENSE, op.LEARNED_DENSE)
 WIDEST_TABLED_RECTIFIER = 8.0

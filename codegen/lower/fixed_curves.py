@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..curves import Curve
-from ..graph import Array, Interval
-from ..lowered.scalar import INT32_MAX, apply, confined, lookup, shifted
-from ..lowered.statements import Expr
+from ..ir.curves import Curve
+from ..ir.graph import Array, Interval
+from ..lir.expressions import INT32_MAX, apply, confined, lookup, shifted
+from ..lir.statements import Expr
 from .context import Context
 from .formats import HEADROOM, SMALLEST_SCALE, Coded
-from .tables import CUBIC, LINEAR, Table, mantissa_table, tabulate
+from .lookup_tables import CUBIC, LINEAR, Table, mantissa_table, tabulate
 
 Argument = Callable[[Array, Array], Expr]  # the argument's codes at a given scale and offset
 POSITION_BITS = 30

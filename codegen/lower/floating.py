@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import operations as op
-from ..accumulators import ACCUMULATE
-from ..curves import CURVE, EXP, Curve
-from ..graph import Array, Interval, Node
-from ..lowered.scalar import apply, confined, leaf, literal, load, lookup, rounded
-from ..lowered.statements import Expr
+from ..ir import operations as op
+from ..ir.curves import CURVE, EXP, Curve
+from ..ir.graph import Array, Interval, Node
+from ..lir.expressions import apply, confined, leaf, literal, load, lookup, rounded
+from ..lir.statements import Expr
+from ..passes.accumulators import ACCUMULATE
 from .accumulators import float_sum
 from .context import split_weights
 from .formats import WIDE_BITS, Coded, Format, Want
-from .tables import FLOAT, Table, mantissa_table, one_period, tabulate
+from .lookup_tables import FLOAT, Table, mantissa_table, one_period, tabulate
 from .walk import Walk
 
 ANY = Want(WIDE_BITS)

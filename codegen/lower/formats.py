@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Array, Interval
-from ..lowered.scalar import apply, literal, load, shifted
-from ..lowered.statements import Expr, Ref
+from ..ir.graph import Array, Interval
+from ..lir.expressions import apply, literal, load, shifted
+from ..lir.statements import Expr, Ref
 
 NARROW_BITS, WIDE_BITS = 15, 30  # besides the sign
 HEADROOM = 1.01  # so that rounding at a proved bound is not a saturation

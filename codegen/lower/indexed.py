@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .. import operations as op
-from ..graph import Array, Interval, Node
-from ..indexing import WITH_ROW, row_width
-from ..lowered.scalar import load
-from ..lowered.statements import Ref
+from ..ir import operations as op
+from ..ir.graph import Array, Interval, Node
+from ..ir.indexing import WITH_ROW, row_width
+from ..lir.expressions import load
+from ..lir.statements import Ref
 from .base import Lowering
 from .formats import Coded, Format
 

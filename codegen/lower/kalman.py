@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import operations as op
 from ..errors import InputError
-from ..graph import Array, Interval, Node
+from ..ir import operations as op
+from ..ir.graph import Array, Interval, Node
 from ..kalman import Transition
 from ..kalman.fixed import CORRECTION_BITS, ONE, Scaling
-from ..lowered.statements import KalmanPredict, KalmanUpdate, Ref
+from ..lir.statements import KalmanPredict, KalmanUpdate, Ref
 from .base import Lowering
 from .formats import HEADROOM, Coded, Format
 

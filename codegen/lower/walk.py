@@ -7,18 +7,18 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from .. import operations as op
-from ..graph import Loop, Node, level, schedule
-from ..indexing import ROW, WITH_ROW
+from ..ir import operations as op
+from ..ir.graph import Loop, Node, level, schedule
+from ..ir.indexing import ROW, WITH_ROW
 from ..kalman import KALMAN
-from ..lowered.statements import Ref
+from ..lir.statements import Ref
 from . import indexed
 from .base import Lowering
 from .branches import Path
 from .context import Context
 from .formats import Coded, Format
+from .function_builder import Writer
 from .kalman import lower_kalman
-from .writer import Writer
 
 LONGEST_CHAIN = 48  # of values that are not stored, which bounds both recursion and expression size
 

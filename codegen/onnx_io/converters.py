@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import builder as tt
-from .. import functions as fn
-from ..builder import Value
-from ..entries import LARGEST_MAGNITUDE
+from ..builder import functions as fn
+from ..builder import value as tt
+from ..builder.value import Value
 from ..errors import InputError
+from ..ir.entries import LARGEST_MAGNITUDE
 from .convolution import convolve, pool
 from .node import OnnxNode
 from .recurrent import recurrent

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .. import builder as tt
-from .. import functions as fn
-from ..builder import Value
+from ..builder import functions as fn
+from ..builder import value as tt
+from ..builder.value import Value
 from ..errors import InputError
-from ..graph import Array
-from ..operations import check_size
+from ..ir.graph import Array
+from ..ir.operations import check_size
 from .node import OnnxNode
 
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import onnx
 
-from .. import builder as tt
-from ..builder import Value
+from ..builder import value as tt
+from ..builder.value import Value
 from ..errors import InputError
-from ..graph import Array, NodeName, named
-from ..operations import check_size, is_constant
+from ..ir.graph import Array, NodeName, named
+from ..ir.operations import check_size, is_constant
 from .converters import CONVERTERS
 from .node import OnnxNode, Tensor
 

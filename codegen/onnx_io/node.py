@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..builder import Value, lift
+from ..builder.value import Value, lift
 from ..errors import InputError
-from ..graph import Array
+from ..ir.graph import Array
 
 Tensor = Value | Array  # an array if it is known at compile time
 

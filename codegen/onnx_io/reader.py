@@ -10,13 +10,13 @@ from typing import Any
 
 import onnx
 
-from .. import builder as tt
-from ..builder import Value
-from ..entries import Entry, Role, Signal, variable
+from ..builder import value as tt
+from ..builder.value import Value
 from ..errors import InputError
-from ..graph import Node
-from ..operations import check_size
-from ..programs import Program
+from ..ir.entries import Entry, Role, Signal, variable
+from ..ir.graph import Node
+from ..ir.operations import check_size
+from ..ir.program import Program
 from .interpreter import Interpreter
 from .model_file import check_limits, cut_to, graph_inputs, metadata_of
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import builder as tt
-from .. import functions as fn
-from ..builder import Value
+from ..builder import functions as fn
+from ..builder import value as tt
+from ..builder.value import Value
 from ..errors import InputError
-from ..graph import Array
+from ..ir.graph import Array
 from .node import OnnxNode
 
 Activation = Callable[[Value], Value]

@@ -10,13 +10,13 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from .. import operations as op
-from ..curves import CURVE
-from ..entries import Signal
-from ..graph import Array, Node
-from ..indexing import without_index
-from ..programs import Program
-from ..unroll import unrolled
+from ..ir import operations as op
+from ..ir.curves import CURVE
+from ..ir.entries import Signal
+from ..ir.graph import Array, Node
+from ..ir.indexing import without_index
+from ..ir.program import Program
+from ..passes.unroll import unrolled
 from .model_file import METADATA_KEY, METADATA_VERSION
 
 OPSET, IR_VERSION = 20, 9

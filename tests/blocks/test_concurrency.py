@@ -10,11 +10,11 @@ from support import STRICT, needs
 
 import trimtab.codegen as tt
 from trimtab.blocks import Momentum
-from trimtab.blocks.learner import learning_entry
+from trimtab.blocks.learning.base import learning_entry
 from trimtab.codegen import Program
 from trimtab.pipeline import compile_model
 from trimtab.runtime import cross_compiler, host_compiler
-from trimtab.runtime.emulator import RAM, STACK_TOP
+from trimtab.runtime.emulation.core import RAM, STACK_TOP
 
 FIRST, SECOND, TARGET = [0.7, -0.4], [-0.6, 0.9], [0.5]
 STACK, OUTER, INNER = 1024, RAM, RAM + 1024  # the places of the arguments of the two calls

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import trimtab.codegen as tt
-from trimtab.blocks.dithering import dither
+from trimtab.blocks.control.dither import dither
 from trimtab.pipeline import compile_model
 from trimtab.runtime.runners import ReferenceRunner
 

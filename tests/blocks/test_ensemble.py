@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import trimtab.codegen as tt
-from trimtab.blocks.ensembles import ensemble
+from trimtab.blocks.control.ensemble import ensemble
 from trimtab.pipeline import compile_model
 from trimtab.runtime import Recording
 from trimtab.runtime.runners import ReferenceRunner

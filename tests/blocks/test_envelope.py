@@ -7,8 +7,8 @@ import pytest
 from scipy.optimize import brentq
 
 import trimtab.codegen as tt
-from trimtab.blocks.envelope import envelope_protection
-from trimtab.blocks.fast_model import FastModel
+from trimtab.blocks.safety.envelope.model import FastModel
+from trimtab.blocks.safety.envelope.protection import envelope_protection
 from trimtab.pipeline import compile_model, replay
 from trimtab.runtime import Recording, closed_loop
 from trimtab.runtime.runners import ReferenceRunner

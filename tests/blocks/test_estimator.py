@@ -9,7 +9,7 @@ from trimtab.blocks import Unknown, estimate_covariance, with_estimator
 from trimtab.codegen import InputError, Status
 from trimtab.codegen.kalman import KALMAN
 from trimtab.pipeline import compile_model, verify
-from trimtab.pipeline.equivalence import first_difference
+from trimtab.pipeline.checks.test_vectors import first_difference
 from trimtab.runtime import host_compiler
 from trimtab.runtime.runners import ReferenceRunner
 

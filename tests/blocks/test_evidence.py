@@ -9,7 +9,7 @@ from support import SHARED, UNIT, lowered_to, mlp, on_host, with_shared
 
 from trimtab.codegen import Status
 from trimtab.pipeline import Options, compile_model
-from trimtab.pipeline.prepare import prepare
+from trimtab.pipeline.frontend import prepare
 
 BUILDS = [("ekf", "cortex-m0plus"), ("momentum", "cortex-m4f"), ("window", "rv32imac")]
 POINTS = np.array([[0.3, -0.2, 0.5], [-0.6, 0.1, 0.7], [0.8, -0.7, -0.4]])

@@ -10,8 +10,8 @@ from trimtab.blocks import Ekf, Momentum, Window, learner_from, with_learner
 from trimtab.codegen import InputError, Status
 from trimtab.codegen.kalman import Measurement, fixed, floating
 from trimtab.pipeline import compile_model, verify
-from trimtab.pipeline.checks import check_runners
-from trimtab.pipeline.equivalence import first_difference
+from trimtab.pipeline.checks.comparison import check_runners
+from trimtab.pipeline.checks.test_vectors import first_difference
 from trimtab.runtime import cross_compiler, host_compiler
 from trimtab.runtime.runners import ReferenceRunner
 

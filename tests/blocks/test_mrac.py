@@ -9,12 +9,12 @@ from support import rms
 
 import trimtab.codegen as tt
 from trimtab.blocks import ReferenceModel, ScheduledLqi
-from trimtab.blocks.mismatch import Adaptation
-from trimtab.blocks.mrac import Mrac
+from trimtab.blocks.control.mrac.controller import Mrac
+from trimtab.blocks.control.mrac.uncertainty import Adaptation
 from trimtab.pipeline import compile_model, verify
 from trimtab.runtime import closed_loop
 from trimtab.train import design_lqi
-from trimtab.train.mrac import Actuator, train_mrac
+from trimtab.train.design.mrac_training import Actuator, train_mrac
 
 PERIOD, NOISE, AUTHORITY = 0.02, 0.001, 4.0
 IDLE = 30.0  # the command that gives no force

@@ -5,7 +5,7 @@ from support import rms
 
 import trimtab.codegen as tt
 from trimtab.blocks import Ekf
-from trimtab.blocks.online_models import GrayBox, linear_model, neural_model, quadratic_model
+from trimtab.blocks.learning.online_models import GrayBox, linear_model, neural_model, quadratic_model
 from trimtab.pipeline import compile_model
 from trimtab.runtime.runners import ReferenceRunner
 

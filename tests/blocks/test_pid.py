@@ -3,7 +3,7 @@ import pytest
 from scipy.signal import cont2discrete, lfilter
 
 import trimtab.codegen as tt
-from trimtab.blocks.pid import Pid, pid_controller
+from trimtab.blocks.control.pid import Pid, pid_controller
 from trimtab.pipeline import compile_model
 
 Y, U = tt.input("y", 3, low=0, high=100), tt.input("u", 2, low=[0, -5], high=[1, 5])

@@ -6,8 +6,8 @@ from support import UNIT, lowered_to, mlp
 
 from trimtab.codegen import InputError, Status
 from trimtab.pipeline import Build, Options, compile_model
-from trimtab.pipeline.oracle import open_session
-from trimtab.pipeline.prepare import prepare
+from trimtab.pipeline.checks.onnxruntime_check import open_session
+from trimtab.pipeline.frontend import prepare
 from trimtab.runtime.runners import ExactRunner
 
 POINTS = np.random.default_rng(0).uniform(-1, 1, (200, 3)).astype(np.float32)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import trimtab.codegen as tt
-from trimtab.blocks.pid import Pid
-from trimtab.blocks.spsa import Spsa, spsa_controller
+from trimtab.blocks.control.pid import Pid
+from trimtab.blocks.control.spsa import Spsa, spsa_controller
 from trimtab.pipeline import compile_model
 from trimtab.runtime.runners import ReferenceRunner
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import trimtab.codegen as tt
-from trimtab.blocks.supervising import Trip, supervisor
+from trimtab.blocks.safety.supervisor import Trip, supervisor
 from trimtab.pipeline import compile_model
 
 Y, U = tt.input("y", 3, low=0, high=130), tt.input("u", 2, low=0, high=1)

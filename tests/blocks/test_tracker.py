@@ -3,8 +3,8 @@ import pytest
 from scipy import signal
 
 import trimtab.codegen as tt
-from trimtab.blocks.reference_model import ReferenceModel
-from trimtab.blocks.tracker import Tracker
+from trimtab.blocks.control.reference_model import ReferenceModel
+from trimtab.blocks.control.tracker import Tracker
 from trimtab.pipeline import compile_model
 from trimtab.runtime.runners import ReferenceRunner
 

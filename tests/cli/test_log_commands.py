@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from trimtab.cli import app
 from trimtab.codegen import InputError
-from trimtab.runtime.logs import read_log, write_log
+from trimtab.runtime.logs.log import read_log, write_log
 
 
 @pytest.fixture

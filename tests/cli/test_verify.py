@@ -14,12 +14,13 @@ import pytest
 from support import COMPILE, ROOT, UNIT, mlp, needs
 
 import trimtab.codegen as tt
-from trimtab.pipeline import Budget, Build, assert_verified, build_firmware, compile_model, gate
-from trimtab.pipeline.checks import compared
-from trimtab.pipeline.edits import check_statements
-from trimtab.pipeline.header import check_header
-from trimtab.pipeline.presets import preset_scripts
-from trimtab.pipeline.tables import check_tables
+from trimtab.pipeline import Budget, Build, assert_verified, build_firmware, compile_model
+from trimtab.pipeline.checks import gate
+from trimtab.pipeline.checks.comparison import compared
+from trimtab.pipeline.checks.constants import check_tables
+from trimtab.pipeline.checks.edits import check_statements
+from trimtab.pipeline.checks.header import check_header
+from trimtab.pipeline.checks.presets import preset_scripts
 from trimtab.runtime import host_compiler
 
 

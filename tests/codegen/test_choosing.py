@@ -5,8 +5,8 @@ from support import STRICT, UBSAN
 
 import trimtab.codegen as tt
 from trimtab.codegen import InputError, Status
-from trimtab.codegen.derive import pull_back
-from trimtab.codegen.operations import constant
+from trimtab.codegen.ir.operations import constant
+from trimtab.codegen.passes.autodiff import pull_back
 from trimtab.pipeline import Build, compile_model, verify
 from trimtab.runtime import host_compiler
 from trimtab.runtime.runners import ReferenceRunner

@@ -5,10 +5,10 @@ from random_programs import recipes
 
 import trimtab.codegen as tt
 from trimtab.blocks import Unknown, with_estimator
-from trimtab.codegen.derive import pull_back
-from trimtab.codegen.entries import Entry, Signal
-from trimtab.codegen.operations import concat, constant
-from trimtab.codegen.reference import Evaluator
+from trimtab.codegen.ir.entries import Entry, Signal
+from trimtab.codegen.ir.interpreter import Evaluator
+from trimtab.codegen.ir.operations import concat, constant
+from trimtab.codegen.passes.autodiff import pull_back
 from trimtab.pipeline import compile_model
 
 

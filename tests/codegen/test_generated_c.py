@@ -10,8 +10,8 @@ from support import ROOT, STRICT, UNIT, analysed, lowered_to, mlp, on_host
 import trimtab.codegen as tt
 from trimtab import blocks
 from trimtab.codegen.emit import emit
-from trimtab.codegen.lowered.constants import Constants
-from trimtab.pipeline.equivalence import exercise, first_difference
+from trimtab.codegen.lir.constants import Constants
+from trimtab.pipeline.checks.test_vectors import exercise, first_difference
 
 # Calibration settles these, and another machine's last bits could change them.
 ENTRIES = re.compile(r"(?<= = \{)\n[^{}]*(?=\};)")

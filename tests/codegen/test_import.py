@@ -9,7 +9,7 @@ from support import UNIT, error_against_onnxruntime, mlp, model_of
 from trimtab.codegen import CheckError, InputError, load_model
 from trimtab.codegen.onnx_io import converters
 from trimtab.pipeline import compile_model
-from trimtab.pipeline.oracle import open_session
+from trimtab.pipeline.checks.onnxruntime_check import open_session
 
 rng = np.random.default_rng(5)
 

@@ -1,6 +1,5 @@
 """The cases that ship with the onnx package, through generated float32 C."""
 
-import inspect
 import warnings
 from functools import cache
 
@@ -9,7 +8,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 from support import ROOT, analysed, lowered_to, on_host
 
-from trimtab.codegen import InputError, calibrate, read_onnx, supported_operations
+from trimtab.codegen import InputError, read_onnx, supported_operations
 from trimtab.codegen.onnx_io.interpreter import operations_table
 
 FLOAT, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.BOOL
@@ -73,7 +72,7 @@ def run(case):
 
 
 def test_node_cases(monkeypatch):
-    monkeypatch.setattr(inspect.getmodule(calibrate), "EFFORT", 1)  # the fewest samples, for speed
+    monkeypatch.setattr("trimtab.codegen.ranges.calibration.EFFORT", 1)  # the fewest samples, for speed
     failures = {}
     for case in cases():
         try:

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import trimtab.codegen as tt
-from trimtab.codegen import operations as op
-from trimtab.codegen.graph import schedule
-from trimtab.codegen.lowered.statements import Assign, flattened
-from trimtab.codegen.simplify import simplify
+from trimtab.codegen.ir import operations as op
+from trimtab.codegen.ir.graph import schedule
+from trimtab.codegen.lir.statements import Assign, flattened
+from trimtab.codegen.passes.simplify import simplify
 from trimtab.pipeline import compile_model
 
 SIZES = np.geomspace(1e-3, 1e3, 6)

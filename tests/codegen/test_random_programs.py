@@ -9,16 +9,16 @@ from support import STRICT, UBSAN, UNIT, analysed, lowered_to, mlp, on_host
 
 from trimtab.codegen import read_onnx, to_onnx
 from trimtab.codegen.emit import emit
-from trimtab.codegen.lowered.exact import Exact
+from trimtab.codegen.ir.interpreter import Reference
+from trimtab.codegen.lir.interpreter import Exact
 from trimtab.codegen.onnx_io.model_file import metadata_of
-from trimtab.codegen.reference import Reference
-from trimtab.codegen.sampling import uniform_with_corners
+from trimtab.codegen.ranges.sampling import uniform_with_corners
 from trimtab.codegen.targets import TARGETS
-from trimtab.pipeline.accuracy import AccuracyTest
-from trimtab.pipeline.equivalence import exercise, first_difference
-from trimtab.pipeline.oracle import check_import
-from trimtab.pipeline.tables import check_tables
-from trimtab.runtime.emulator import Image
+from trimtab.pipeline.accuracy.trial import AccuracyTest
+from trimtab.pipeline.checks.constants import check_tables
+from trimtab.pipeline.checks.onnxruntime_check import check_import
+from trimtab.pipeline.checks.test_vectors import exercise, first_difference
+from trimtab.runtime.emulation.core import Image
 from trimtab.runtime.runners import EmulatedRunner
 
 # Few examples for each of many tests: after the tenth, hypothesis mostly draws near copies.
@@ -49,7 +49,7 @@ def test_so_does_the_c_of_a_learner(learner, target, precision, data):
 
 
 def check_c(recipe, target, precision, favour_size):
-    with patch("trimtab.codegen.calibrate.EFFORT", 0):  # the C must be exact on rough ranges too
+    with patch("trimtab.codegen.ranges.calibration.EFFORT", 0):  # the C must be exact on rough ranges too
         analysis = analysed(recipe.program())
     rng = np.random.default_rng(recipe.seed)
     some = {name for name in analysis.layers.names if rng.random() < 0.5}

@@ -10,14 +10,14 @@ from typer.testing import CliRunner
 from trimtab.cli import app
 from trimtab.codegen import InputError, read_onnx
 from trimtab.codegen.emit import emit
+from trimtab.codegen.ir.interpreter import Reference
 from trimtab.codegen.kernels import Cost, Formats, Kernel, portable
-from trimtab.codegen.lowered.statements import Dense
-from trimtab.codegen.lowered.stored import from_stored, to_stored
-from trimtab.codegen.reference import Reference
+from trimtab.codegen.lir.serialisation import from_stored, to_stored
+from trimtab.codegen.lir.statements import Dense
 from trimtab.codegen.targets import TARGETS
-from trimtab.pipeline.equivalence import exercise, first_difference
-from trimtab.pipeline.tables import check_tables
-from trimtab.runtime.emulator import Image
+from trimtab.pipeline.checks.constants import check_tables
+from trimtab.pipeline.checks.test_vectors import exercise, first_difference
+from trimtab.runtime.emulation.core import Image
 from trimtab.runtime.runners import EmulatedRunner
 
 

@@ -2,14 +2,15 @@ from functools import partial
 
 import pytest
 
-from trimtab.examples import f16_adaptive, run_demo
+from trimtab.examples import run_demo
+from trimtab.examples.f16 import adaptive
 from trimtab.runtime import has_jsbsim
 
 
 @pytest.mark.slow
 def test_the_demo_with_less_training_and_a_short_campaign(tmp_path, monkeypatch):
-    monkeypatch.setattr(f16_adaptive, "train", partial(f16_adaptive.train, runs=24, evaluations=6))
-    monkeypatch.setattr(f16_adaptive, "RUNS", 5)
+    monkeypatch.setattr(adaptive, "train", partial(adaptive.train, runs=24, evaluations=6))
+    monkeypatch.setattr(adaptive, "RUNS", 5)
     metrics = run_demo("f16-adaptive", tmp_path, seed=7)["metrics"]
     assert metrics["rms_fault"] <= min(metrics["rms_fault_baseline"], metrics["rms_fault_frozen"]) / 2
     assert (metrics["campaign_runs"], metrics["campaign_diverged"], metrics["mismatches"]) == (5, 0, 0)

@@ -1,8 +1,8 @@
 import numpy as np
 
-from trimtab.examples import f16_ensemble as demo
+from trimtab.examples.f16 import ensemble as demo
 from trimtab.pipeline import compile_model
-from trimtab.train.ensemble import EnsembleDesigner
+from trimtab.train.design.ensemble import EnsembleDesigner
 
 
 def test_a_small_ensemble_flies_into_another_region_and_its_c_costs_what_was_designed():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from trimtab.examples import f16_envelope as demo
+from trimtab.examples.f16 import envelope as demo
 from trimtab.pipeline import compile_model
 
 

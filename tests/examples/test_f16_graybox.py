@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
-from trimtab.examples.f16_graybox import ShortPeriod
-from trimtab.runtime.f16 import F16
+from trimtab.examples.f16.graybox import ShortPeriod
+from trimtab.runtime.plants.f16.short_period import F16
 
 
 def test_the_known_equations_are_the_aircrafts_given_its_true_coefficients():

@@ -1,6 +1,7 @@
 """Each demo with its tuning cut to one candidate."""
 
-from trimtab.examples import f16_estimator, learners, run_demo
+from trimtab.examples import learners, run_demo
+from trimtab.examples.f16 import estimator
 
 
 def test_the_learners_demo(tmp_path, monkeypatch):
@@ -12,8 +13,8 @@ def test_the_learners_demo(tmp_path, monkeypatch):
 
 
 def test_the_estimator_demo_in_integers(tmp_path, monkeypatch):
-    monkeypatch.setattr(f16_estimator, "DRIFTS", [0.004])
+    monkeypatch.setattr(estimator, "DRIFTS", [0.004])
     metrics = run_demo("f16-estimator", tmp_path, seed=3, target="rv32imac")["metrics"]
     assert metrics["mismatches"] == 0
-    assert metrics["rmse_alpha"] < f16_estimator.VANE_NOISE / 3
+    assert metrics["rmse_alpha"] < estimator.VANE_NOISE / 3
     assert metrics["bias_error"] < 0.1

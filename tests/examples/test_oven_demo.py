@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from trimtab.blocks import Trip
-from trimtab.examples import oven_plots
-from trimtab.examples.oven import FAULTS, recorded_costs
-from trimtab.examples.oven_control import LIMIT, PARTS, bake, compiled, programs, random_oven, scores
-from trimtab.examples.oven_estimators import errors_ahead, estimators, excited_run, settled
+from trimtab.examples.oven import plots
+from trimtab.examples.oven.control import LIMIT, PARTS, bake, compiled, programs, random_oven, scores
+from trimtab.examples.oven.demo import FAULTS, recorded_costs
+from trimtab.examples.oven.estimators import errors_ahead, estimators, excited_run, settled
 from trimtab.runtime import Recording
 from trimtab.runtime.runners import ReferenceRunner
 
@@ -38,7 +38,7 @@ def test_no_fault_passes_the_limit(hosts):
     assert [run.trace.outputs[-1, -1] for run in runs.values()] == [Trip.NONE, Trip.STUCK, Trip.LOST, Trip.OVER_LIMIT]
     assert max(run.trace.truth.max() for run in runs.values()) < LIMIT
     assert scores(runs["dead magnetron"])["spread"] < scores(bake("pid", hosts, random_oven(SEED, 0)))["spread"] / 2
-    oven_plots.faults(runs).savefig(io.BytesIO(), dpi=20)
+    plots.faults(runs).savefig(io.BytesIO(), dpi=20)
 
 
 def test_a_run_replays_on_the_core(builds, hosts):

@@ -11,7 +11,7 @@ from support import UNIT, mlp, needs
 
 import trimtab.codegen as tt
 from trimtab.pipeline import compile_model
-from trimtab.pipeline.equivalence import first_difference
+from trimtab.pipeline.checks.test_vectors import first_difference
 
 pytestmark = [with_simavr, needs("avr-gcc", "gcc")]
 

@@ -10,9 +10,9 @@ import trimtab.codegen as tt
 from trimtab.codegen import read_onnx
 from trimtab.codegen.emit import emit
 from trimtab.pipeline import compile_model
-from trimtab.pipeline.equivalence import exercise, first_difference
+from trimtab.pipeline.checks.test_vectors import exercise, first_difference
 from trimtab.runtime import Compiler, cross_compiler
-from trimtab.runtime.emulator import Image
+from trimtab.runtime.emulation.core import Image
 from trimtab.runtime.runners import EmulatedRunner
 
 GNU = {"cortex-m4f": "arm-none-eabi-gcc", "cortex-m0plus": "arm-none-eabi-gcc", "rv32imac": "riscv64-unknown-elf-gcc"}

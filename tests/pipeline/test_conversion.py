@@ -11,14 +11,15 @@ from support import ROOT, mlp, samples
 
 import trimtab.codegen as tt
 from trimtab import blocks
-from trimtab.blocks import learner
-from trimtab.codegen import InputError, Status, adaptive
+from trimtab.blocks.learning import base
+from trimtab.codegen import InputError, Status
+from trimtab.codegen.builder import adaptive_layer
 from trimtab.codegen.conversion.covariance import weight_filter
+from trimtab.codegen.ir.operations import DENSE
 from trimtab.codegen.kalman import fixed, floating
-from trimtab.codegen.lowered import blob as blobs
-from trimtab.codegen.operations import DENSE
+from trimtab.codegen.lir import blob as blobs
 from trimtab.pipeline import Build, compile_model, convert_weights, verify
-from trimtab.pipeline.oracle import open_session
+from trimtab.pipeline.checks.onnxruntime_check import open_session
 
 STORED = ROOT / "tests/stored"
 RANGES = {"x": {"low": [-1, 0], "high": [2, 5]}}
@@ -201,8 +202,8 @@ def test_what_cannot_be_carried_is_refused(released):
 
 @pytest.mark.parametrize("name", ["learner1", "momentum_int"])
 def test_a_released_folder_gives_its_learned_model_after_the_units_change(released, name, monkeypatch):
-    natural_range = adaptive._natural_range
-    monkeypatch.setattr(adaptive, "_natural_range", lambda *given: natural_range(*given).widened(1.3))
+    natural_range = adaptive_layer._natural_range
+    monkeypatch.setattr(adaptive_layer, "_natural_range", lambda *given: natural_range(*given).widened(1.3))
     old, blob = released(name)
     _, run = open_session(old.learned_model(blob))
     from_onnx = np.array([run({"x": row[None]})["y"][0] for row in points(old)])
@@ -224,7 +225,7 @@ def test_weights_that_saturate_the_old_build_still_give_their_model(released):
 
 def test_the_identity_ignores_the_learners_rule_and_the_layers_names(current, monkeypatch):
     old, blob = current
-    monkeypatch.setattr(learner, "WILD", 5.0)
+    monkeypatch.setattr(base, "WILD", 5.0)
     model = onnx.load_model_from_string(old.model)
     model.graph.node[0].name = "renamed"
     new = compile_model(model, **old.options | {"learn": blocks.Ekf(drift=0.002), "precision": "float32"})

@@ -10,7 +10,7 @@ from support import STRICT, UNIT, mlp, needs
 
 from trimtab.codegen import CheckError, InputError
 from trimtab.pipeline import compile_model
-from trimtab.pipeline.firmware import build_firmware
+from trimtab.pipeline.firmware.image import build_firmware
 
 ARM = needs("qemu-system-arm", "arm-none-eabi-gcc")
 RISCV = needs("qemu-system-riscv32", "riscv64-unknown-elf-gcc")

@@ -9,7 +9,7 @@ from support import UNIT, model_of
 import trimtab.codegen as tt
 from trimtab import blocks
 from trimtab.pipeline import compile_model
-from trimtab.pipeline.equivalence import differing
+from trimtab.pipeline.checks.test_vectors import differing
 
 PRECISIONS = ["auto", "float32"]
 

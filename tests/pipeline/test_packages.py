@@ -12,8 +12,8 @@ from support import ROOT, STRICT, UNIT, mlp, needs
 
 from trimtab.codegen import InputError
 from trimtab.pipeline import compile_model
-from trimtab.pipeline.ownership import digest
-from trimtab.pipeline.packages import PACKAGES
+from trimtab.pipeline.builds.ownership import digest
+from trimtab.pipeline.builds.packages import PACKAGES
 
 
 @cache

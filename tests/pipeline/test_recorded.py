@@ -7,8 +7,8 @@ from support import mlp, model_of
 
 from trimtab.codegen import InputError
 from trimtab.pipeline import Options, compile_model, verify
-from trimtab.pipeline.prepare import prepare
-from trimtab.pipeline.recorded import Input, read_inputs
+from trimtab.pipeline.data.recorded import Input, read_inputs
+from trimtab.pipeline.frontend import prepare
 from trimtab.runtime import write_log
 
 RNG = np.random.default_rng(0)

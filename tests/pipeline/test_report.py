@@ -7,7 +7,7 @@ from elftools.elf.elffile import ELFFile
 from support import UNIT, mlp
 
 from trimtab.pipeline import compile_model
-from trimtab.runtime.toolchain import cross_compiler
+from trimtab.runtime.toolchain.compilers import cross_compiler
 
 
 @pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4f", "rv32imac"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import ROOT
 
-from trimtab.codegen.lowered import statements, stored
+from trimtab.codegen.lir import serialisation, statements
 from trimtab.pipeline import Build, compile_model, simulate, verify
 
 STORED = ROOT / "tests/stored"
@@ -25,17 +25,17 @@ def test_a_folder_verifies_and_can_be_saved_again(folder, tmp_path):
 def test_every_lowered_record_has_stored_names_for_all_its_fields():
     found = [value for value in vars(statements).values() if isinstance(value, type) and is_dataclass(value)]
     for record in set(found) - {statements.Kernel}:
-        assert stored.RECORDS[stored.stored_form(record)[0]][0] is record
+        assert serialisation.RECORDS[serialisation.stored_form(record)[0]][0] is record
 
 
 def test_a_record_and_its_fields_may_be_renamed(monkeypatch):
     renamed = make_dataclass("FrozenGuard", ["label", "frozen_flag"], frozen=True, eq=False)
     with pytest.raises(NotImplementedError, match="must list FrozenGuard"):
-        stored.stored_form(renamed)
-    monkeypatch.setitem(stored.RECORDS, "Unfrozen", (renamed, "label flag=frozen_flag"))
+        serialisation.stored_form(renamed)
+    monkeypatch.setitem(serialisation.RECORDS, "Unfrozen", (renamed, "label flag=frozen_flag"))
     lowered = Build.load(STORED / "learner1").lowered
     assert lowered.functions["learn"].body[0].frozen_flag.buffer.name == "frozen"
-    written = [set(fields) for kind, fields in stored.to_stored(lowered)[0] if kind == "Unfrozen"]
+    written = [set(fields) for kind, fields in serialisation.to_stored(lowered)[0] if kind == "Unfrozen"]
     assert written == [{"label", "flag"}]
 
 

@@ -7,10 +7,10 @@ from support import SHARED, UNIT, mlp, model_of, samples, with_shared
 
 import trimtab.codegen as tt
 from trimtab.codegen import CheckError, InputError
-from trimtab.codegen.reference import Evaluator
-from trimtab.codegen.relaxation import sound_bounds
+from trimtab.codegen.ir.interpreter import Evaluator
+from trimtab.codegen.passes.relaxation import sound_bounds
 from trimtab.pipeline import Build, compile_model
-from trimtab.pipeline.oracle import open_session
+from trimtab.pipeline.checks.onnxruntime_check import open_session
 
 
 def network(layers, centre=0.0):
@@ -93,7 +93,9 @@ def test_sound_bounds_hold_every_sample_and_beat_intervals(activation):
 
 def test_an_extreme_that_only_the_search_finds_widens_the_ranges(monkeypatch):
     """Without its ascent, calibration misses a narrow peak."""
-    monkeypatch.setattr("trimtab.codegen.calibrate._Search._ascend", lambda self, nodes, pools, strides: pools[0][:0])
+    monkeypatch.setattr(
+        "trimtab.codegen.ranges.calibration._Search._ascend", lambda self, nodes, pools, strides: pools[0][:0]
+    )
     x = tt.input("x", 4, low=-1, high=1)
     peak = 1 / (0.002 + tt.sum((x - 0.37) * (x - 0.37)))
     build = compile_model(tt.program([x], {"y": peak}))

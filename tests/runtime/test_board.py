@@ -11,9 +11,10 @@ from support import STRICT, UNIT, mlp, needs, samples
 
 from trimtab.codegen import CheckError, InputError
 from trimtab.pipeline import compile_model
-from trimtab.pipeline.equivalence import first_difference
-from trimtab.pipeline.firmware import build_firmware
-from trimtab.runtime import Recording, protocol
+from trimtab.pipeline.checks.test_vectors import first_difference
+from trimtab.pipeline.firmware.image import build_firmware
+from trimtab.runtime import Recording
+from trimtab.runtime.board import protocol
 
 
 @contextmanager

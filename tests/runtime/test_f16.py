@@ -7,8 +7,8 @@ from scipy.interpolate import RectBivariateSpline
 from support import rms
 
 from trimtab.codegen import InputError
-from trimtab.runtime import f16_tables
-from trimtab.runtime.f16 import F16, aerodynamics
+from trimtab.runtime.plants.f16 import tables
+from trimtab.runtime.plants.f16.short_period import F16, aerodynamics
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_linearisation_matches_stevens_and_lewis():
 
 
 def test_spline_tables_match_scipy():
-    spline = RectBivariateSpline(f16_tables.ALPHA, f16_tables.ELEVATOR, f16_tables.CM)
+    spline = RectBivariateSpline(tables.ALPHA, tables.ELEVATOR, tables.CM)
     for alpha, elevator in np.random.default_rng(0).uniform([-10, -24], [45, 24], (50, 2)):
         moment = aerodynamics("spline").coefficients(alpha, elevator, 0, 0.35)[2]
         assert moment == pytest.approx(spline.ev(alpha, elevator), abs=1e-5)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from trimtab.codegen import InputError
-from trimtab.runtime import F16Longitudinal, f16_jsbsim
-from trimtab.runtime.f16_jsbsim import JsbsimF16, has_jsbsim
+from trimtab.runtime import F16Longitudinal
+from trimtab.runtime.plants.f16 import jsbsim
+from trimtab.runtime.plants.f16.jsbsim import JsbsimF16, has_jsbsim
 
 
 @pytest.mark.skipif(not has_jsbsim(), reason="needs jsbsim")
@@ -23,6 +24,6 @@ def test_it_holds_its_trim_and_pulls_up_much_as_our_model_does(capfd):
 
 
 def test_its_absence_is_explained(monkeypatch):
-    monkeypatch.setattr(f16_jsbsim, "has_jsbsim", lambda: False)
+    monkeypatch.setattr(jsbsim, "has_jsbsim", lambda: False)
     with pytest.raises(InputError, match="pip install jsbsim"):
         JsbsimF16()

@@ -4,9 +4,10 @@ from scipy.integrate import solve_ivp
 from support import rms
 
 from trimtab.codegen import InputError
-from trimtab.runtime import F16, f16
-from trimtab.runtime.f16_longitudinal import F16Longitudinal, LongitudinalState, Signals
-from trimtab.runtime.turbulence import SCALE_LENGTH, Dryden
+from trimtab.runtime import F16
+from trimtab.runtime.plants.f16 import short_period
+from trimtab.runtime.plants.f16.longitudinal import F16Longitudinal, LongitudinalState, Signals
+from trimtab.runtime.plants.f16.turbulence import SCALE_LENGTH, Dryden
 
 FOOT = 0.3048
 
@@ -52,12 +53,14 @@ def test_trim_matches_the_published_table(speed, cg, throttle, alpha, elevator):
     ("power", "feet", "mach", "pounds"), [(42.3, 23507, 0.625, 5319.3491), (88.3, 33537, 0.895, 9298.8926)]
 )
 def test_thrust_matches_the_nesc_check_cases(power, feet, mach, pounds):
-    assert f16.thrust(power, mach, feet * FOOT) / 4.448222 == pytest.approx(pounds, abs=0.01)
+    assert short_period.thrust(power, mach, feet * FOOT) / 4.448222 == pytest.approx(pounds, abs=0.01)
 
 
 @pytest.mark.parametrize(("altitude", "density", "sound"), [(5000, 0.73612, 320.53), (15000, 0.19367, 295.07)])
 def test_the_atmosphere_is_the_standard_one(altitude, density, sound):
-    assert (f16.air_density(altitude), f16.speed_of_sound(altitude)) == pytest.approx((density, sound), rel=1e-4)
+    assert (short_period.air_density(altitude), short_period.speed_of_sound(altitude)) == pytest.approx(
+        (density, sound), rel=1e-4
+    )
 
 
 def test_the_short_period_matches_stevens_and_lewis():

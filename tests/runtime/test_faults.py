@@ -3,7 +3,7 @@ import pytest
 
 from trimtab.codegen import InputError
 from trimtab.runtime import closed_loop
-from trimtab.runtime.faults import Faulty
+from trimtab.runtime.simulation.faults import Faulty
 
 
 class Echo:

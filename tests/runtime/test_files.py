@@ -12,7 +12,7 @@ from support import UNIT, mlp
 
 from trimtab.codegen import InputError
 from trimtab.pipeline import Build, compile_model
-from trimtab.runtime.files import STAGING, exclusive, settle, write_whole
+from trimtab.runtime.atomic_write import STAGING, exclusive, settle, write_whole
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="forks"),

@@ -9,7 +9,7 @@ from support import SHARED, UNIT, mlp, needs, samples, with_shared
 from trimtab.codegen import CheckError, InputError
 from trimtab.pipeline import compile_model
 from trimtab.runtime import Recording, host_compiler
-from trimtab.runtime.emulator import Core, Image
+from trimtab.runtime.emulation.core import Core, Image
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import pytest
 from scipy.io import savemat
 
 from trimtab.codegen import InputError
-from trimtab.runtime.logs import Log, read_log, write_log
-from trimtab.runtime.records import read_timeline, split_records
+from trimtab.runtime.logs.log import Log, read_log, write_log
+from trimtab.runtime.logs.records import read_timeline, split_records
 
 SHARED_LOGS = Path(__file__).parents[3] / "shared" / "logs"
 CLEAN = "time (s),heater [%],temp\n0,10.5,-2\n0.5,20,1250\n1,30.25,0.004\n"

@@ -7,7 +7,7 @@ from scipy.integrate import simpson
 from support import rms
 
 from trimtab.codegen import InputError
-from trimtab.runtime.oven import CFRP, SILICONE, Oven, ramp_and_hold
+from trimtab.runtime.plants.oven import CFRP, SILICONE, Oven, ramp_and_hold
 
 
 @pytest.mark.parametrize("material", [SILICONE, CFRP])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from trimtab.codegen import InputError
-from trimtab.runtime.logs import Log
-from trimtab.train.dataset import gather
+from trimtab.runtime.logs.log import Log
+from trimtab.train.identification.dataset import gather
 
 RAMP = np.arange(200.0)
 WAVE = np.sin(RAMP / 9) + 1e-3 * np.random.default_rng(0).standard_normal(200)

@@ -5,10 +5,10 @@ import pytest
 from scipy.optimize import minimize
 
 import trimtab.codegen as tt
-from trimtab.blocks.reference_model import ReferenceModel
-from trimtab.blocks.tracker import Tracker
-from trimtab.train.ensemble import EnsembleDesigner, Mode, Task
-from trimtab.train.ensemble.networks import Networks
+from trimtab.blocks.control.reference_model import ReferenceModel
+from trimtab.blocks.control.tracker import Tracker
+from trimtab.train.design.ensemble import EnsembleDesigner, Mode, Task
+from trimtab.train.design.ensemble.networks import Networks
 
 REFERENCE = ReferenceModel(2.0, 0.8, 0.1)
 TRACKER = Tracker(tt.input("level", low=-5, high=5), tt.input("valve", low=-9, high=9), REFERENCE, 20)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from trimtab.codegen import InputError
-from trimtab.train.excitation import doublets, multisine, peak_factor, random_steps
+from trimtab.train.experiments.excitation import doublets, multisine, peak_factor, random_steps
 
 
 def test_multisines_are_orthogonal_flat_and_start_at_zero():

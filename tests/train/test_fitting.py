@@ -12,10 +12,10 @@ from scipy.signal import lfilter
 
 from trimtab.codegen import InputError, Status
 from trimtab.pipeline import compile_model, simulate
-from trimtab.runtime.logs import Log
+from trimtab.runtime.logs.log import Log
 from trimtab.train import Equations, Unknown, fit, fit_regressor, random_steps, write_fit_report
-from trimtab.train.graybox import load_equations
-from trimtab.train.segments import for_scoring
+from trimtab.train.identification.graybox import load_equations
+from trimtab.train.identification.segments import for_scoring
 
 NOISE = 0.01
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from trimtab.runtime.logs import Log
-from trimtab.train import starts
-from trimtab.train.dataset import gather
-from trimtab.train.gru import gru
-from trimtab.train.levenberg import jacobian, train
-from trimtab.train.networks import SHARP, add_units
-from trimtab.train.segments import NOTHING, for_scoring, for_training
+from trimtab.runtime.logs.log import Log
+from trimtab.train.identification import linear
+from trimtab.train.identification.dataset import gather
+from trimtab.train.identification.gru import gru
+from trimtab.train.identification.networks import SHARP, add_units
+from trimtab.train.identification.segments import NOTHING, for_scoring, for_training
+from trimtab.train.identification.simulation_error import jacobian, train
 
 NO_DELAY = np.zeros(1, dtype=np.int64)
 
@@ -29,7 +29,7 @@ def test_jacobian_matches_finite_differences(kind):
     if kind == "gru":
         model = gru(data, 2, random)
     else:
-        start = starts.arx if kind == "narx" else starts.subspace
+        start = linear.arx if kind == "narx" else linear.subspace
         model = add_units(start(data, data.records, 2, NO_DELAY), 3, SHARP, segments, random)
     # Tight limits bring the clips into play.
     limits = np.clip(model.state_limits, -1.2, 1.2)
@@ -46,7 +46,7 @@ def test_jacobian_matches_finite_differences(kind):
 
 def test_free_run_training_removes_the_bias_of_least_squares():
     data = dataset(noise=0.5, rows=2000)
-    start = starts.arx(data, data.records, 2, NO_DELAY)
+    start = linear.arx(data, data.records, 2, NO_DELAY)
     trained = train(start, for_training(data, NOTHING, 100, 2500, np.random.default_rng(0)), 0.0, 30)
     whole = for_scoring(data, slice(0, len(data)), len(data), len(data))
     truth = dataset(rows=2000).outputs
@@ -70,5 +70,5 @@ def test_dead_time_is_found(delay):
     u = random.standard_normal((600, 2))
     y = lfilter([1], [1, -0.8], np.roll(u[:, 0], delay) + u[:, 1]) + 0.05 * random.standard_normal(600)
     data = gather([Log.from_columns({"a": u[:, 0], "b": u[:, 1], "y": y})], ["a", "b"], ["y"])
-    late, prompt = starts.find_dead_times(data)
+    late, prompt = linear.find_dead_times(data)
     assert (delay - 2 <= late <= delay, prompt) == (True, 0)

@@ -5,13 +5,14 @@ import pytest
 from scipy import signal
 
 import trimtab.codegen as tt
-from trimtab.blocks.lqi import ScheduledLqi
-from trimtab.blocks.reference_model import ReferenceModel
-from trimtab.examples import flight
+from trimtab.blocks.control.lqi import ScheduledLqi
+from trimtab.blocks.control.reference_model import ReferenceModel
+from trimtab.examples.f16 import common
 from trimtab.pipeline import compile_model
-from trimtab.runtime import F16, closed_loop, f16
-from trimtab.runtime.f16_longitudinal import F16Longitudinal
-from trimtab.train.lqi import design_lqi, lqi_margins
+from trimtab.runtime import F16, closed_loop
+from trimtab.runtime.plants.f16 import short_period
+from trimtab.runtime.plants.f16.longitudinal import F16Longitudinal
+from trimtab.train.design.lqi import design_lqi, lqi_margins
 
 REFERENCE = ReferenceModel(3.0, 0.8, 0.02)
 UNSTABLE = [[-1.0, 0.9], [2.0, -1.0]], [0.0, -8.0]
@@ -22,7 +23,7 @@ def test_the_reference_model_matches_scipy():
     np.testing.assert_allclose(REFERENCE.response(np.full(100, 3.0), start=2), 2 + expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("actuator", [f16.ACTUATOR, ([1], [1])])
+@pytest.mark.parametrize("actuator", [short_period.ACTUATOR, ([1], [1])])
 def test_the_margins_are_where_the_loop_turns_unstable(actuator):
     law = design_lqi(*UNSTABLE, REFERENCE, actuator=actuator, rate_weight=0.5)
     assert law.margins.gain >= 6
@@ -53,18 +54,18 @@ def test_impossible_designs_are_refused(plant, options, message):
 
 
 def test_the_f16_schedule_keeps_its_margins_at_its_knots_and_nearly_between():
-    schedule = flight.baseline()
+    schedule = common.baseline()
     assert all(design.margins.gain >= 6 and design.margins.phase >= 45 for design in schedule.designs)
     for k, (first, second) in enumerate(zip(schedule.designs, schedule.designs[1:], strict=False)):
-        aircraft = F16(speed=np.sqrt((schedule.knots[k] + schedule.knots[k + 1]) / f16.air_density(3000)))
+        aircraft = F16(speed=np.sqrt((schedule.knots[k] + schedule.knots[k + 1]) / short_period.air_density(3000)))
         feedback, integral = (first.feedback + second.feedback) / 2, (first.integral + second.integral) / 2
         halfway = replace(first, feedback=feedback, integral=integral)
-        margins = lqi_margins(halfway, *aircraft.linearize(aircraft.trim(6)), actuator=f16.ACTUATOR)
+        margins = lqi_margins(halfway, *aircraft.linearize(aircraft.trim(6)), actuator=short_period.ACTUATOR)
         assert margins.gain >= 6 and margins.phase >= 44
 
 
 def test_the_generated_c_follows_the_reference_at_any_speed():
-    runner = compile_model(flight.baseline().program(*flight.baseline_inputs()), target="generic").host()
+    runner = compile_model(common.baseline().program(*common.baseline_inputs()), target="generic").host()
     goals = np.repeat([7.0, 4.0], 200)
     for speed in 120, 180, 240:
         aircraft = F16Longitudinal(speed=speed, sensors=("alpha", "q", "dynamic_pressure"), fixed_path=True)
@@ -72,7 +73,7 @@ def test_the_generated_c_follows_the_reference_at_any_speed():
         runner.reset()
         trace = closed_loop(aircraft, lambda k, row: runner.step([*row, goals[k]]), 400, first_command=start.elevator)
         np.testing.assert_allclose(trace.outputs[:, 1], REFERENCE.response(goals, start.alpha), atol=0.05)
-        assert flight.rms(trace.truth[:, 0] - trace.outputs[:, 1]) < 0.12
+        assert common.rms(trace.truth[:, 0] - trace.outputs[:, 1]) < 0.12
 
 
 def test_the_integral_stops_while_the_command_is_at_its_limit():

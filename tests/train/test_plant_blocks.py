@@ -6,7 +6,7 @@ import pytest
 
 import trimtab.codegen as tt
 from trimtab.blocks import PlantModel, ReferenceModel, Tracker, Unknown, envelope_protection, with_estimator
-from trimtab.blocks.realisation import Realisation
+from trimtab.blocks.plants.realisation import Realisation
 from trimtab.pipeline import compile_model
 from trimtab.runtime import Faulty, SimulatedPlant, closed_loop
 from trimtab.runtime.runners import ReferenceRunner

@@ -1,7 +1,7 @@
 import numpy as np
 
 import trimtab.codegen as tt
-from trimtab.train.through_time import Simulation
+from trimtab.train.optimisation.sensitivity import Simulation
 
 
 def simulation(truth):

@@ -1,0 +1,39 @@
+"""Random steps on top of a controller's commands, so that a model can tell the actuators apart."""
+
+from __future__ import annotations
+
+from numpy.typing import ArrayLike
+
+from ... import codegen as tt
+from ...codegen import InputError, Program, Value
+from ..arguments import figures, range_of
+from ..memory import cycling
+
+MOST_SAMPLES = 30_000
+
+
+def dither(
+    commands: Value, size: ArrayLike, *, hold: int, fade: int | None = None, balanced: bool = False, seed: int = 0
+) -> Program:
+    """`step` adds `size` with a random sign to each command, inside its range. `commands` is made by input().
+
+    The signs are drawn every `hold` samples, and the size falls evenly to nothing over `fade` samples.
+    Balanced steps have their mean taken off, and so leave the commands' sum alone.
+    """
+    limits, sizes = range_of(commands, "commands"), figures(size, commands.shape, "the size", "positive")
+    if not (1 <= hold <= MOST_SAMPLES and (fade is None or 1 <= fade <= MOST_SAMPLES)):
+        raise InputError(f"a dither's hold and fade must be from 1 to {MOST_SAMPLES:,} samples.")
+    with tt.named("dither"):
+        generator, (clock, ticked) = tt.random_state("generator", seed), cycling("clock", hold)
+        held, (drawn, following) = (
+            tt.state("signs", commands.shape, low=-1, high=1),
+            tt.random_signs(generator, len(sizes)),
+        )
+        signs = tt.where(clock == 0, drawn, held)
+        updates = {generator: following, held: signs, clock: ticked}
+        steps = sizes * signs - (tt.mean(sizes * signs) if balanced else 0)
+        if fade:
+            left = tt.state("samples left", initial=fade, low=0, high=fade)
+            steps, updates[left] = steps * (left / fade), tt.maximum(left - 1, 0)
+        dithered = tt.clip(commands + steps, *limits)
+    return tt.program([commands], {f"dithered {commands.signal.name}": dithered}, updates)

@@ -1,0 +1,1 @@
+"""Filters that estimate a plant's state."""

@@ -1,0 +1,1 @@
+"""A plant as the blocks take it."""

@@ -1,0 +1,1 @@
+"""What users and blocks write a Program with."""

@@ -1,0 +1,1 @@
+"""From a Program to another of the same meaning, or to facts about one."""

@@ -1,0 +1,1 @@
+"""The range of every value: searched for, and proved where it can be."""

@@ -1,0 +1,1 @@
+"""The microwave oven's demo."""

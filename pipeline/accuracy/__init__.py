@@ -1,0 +1,1 @@
+"""How far a lowered program is from the model, and the precision that keeps it near."""

@@ -1,0 +1,1 @@
+"""A compiled program, and the folder that stores it."""

@@ -1,0 +1,158 @@
+"""Checks a Program against onnxruntime's reading of the same model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ...codegen import CheckError, InputError, Program
+from ...codegen.ir.entries import Entry, Signal
+from ...codegen.ir.graph import Array
+from ...codegen.ir.interpreter import Evaluator, Reference
+from ...codegen.ir.operations import spans
+from ...codegen.ranges.calibration import work
+from ...codegen.ranges.sampling import uniform_with_corners
+
+WARM_UP_STEPS = 5
+# What onnxruntime's own arithmetic can explain: (a fraction of the span, a fraction of the value).
+SINGLE, HALF = (3e-4, 2e-5), (2e-2, 1e-2)
+
+Session = Callable[[Mapping[str, Array]], dict[str, Array]]
+
+
+def open_session(model: onnx.ModelProto) -> tuple[str, Session]:
+    """The evaluator's name, and a function from inputs by name to outputs by name."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    types = {
+        item.name: onnx.helper.tensor_dtype_to_np_dtype(item.type.tensor_type.elem_type) for item in model.graph.input
+    }
+    try:
+        name = "onnxruntime"
+        session = onnxruntime.InferenceSession(_runnable(model).SerializeToString(), options)
+    except Exception:  # it has no common base for its errors; it lacks, for one, many operations in double
+        from onnx.reference import ReferenceEvaluator
+
+        name = "onnx's reference evaluator"
+        session = ReferenceEvaluator(model)
+
+    def run(feeds: Mapping[str, Array]) -> dict[str, Array]:
+        results = session.run(None, {name: np.asarray(feeds[name], dtype) for name, dtype in types.items()})
+        return {
+            item.name: np.asarray(result, np.float64) for item, result in zip(model.graph.output, results, strict=True)
+        }
+
+    return name, run
+
+
+def _runnable(model: onnx.ModelProto) -> onnx.ModelProto:
+    """onnxruntime starts at opset 7, and may trail the newest file format."""
+    oldest = any(item.domain in ("", "ai.onnx") and item.version < 7 for item in model.opset_import)
+    copy = onnx.ModelProto()
+    copy.CopyFrom(onnx.version_converter.convert_version(model, 8) if oldest else model)
+    for item in (*copy.graph.output, *copy.graph.value_info):
+        if not item.type.tensor_type.elem_type:  # the converter leaves it half filled in
+            item.ClearField("type")
+    copy.ir_version = min(copy.ir_version, 10)
+    return copy
+
+
+def check_import(program: Program, model: onnx.ModelProto, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """`entries` names the model's tensors for each entry's outputs and updates."""
+    rng = np.random.default_rng(1)
+    worst = 0.0
+    count = int(np.clip(2e8 / work(program.step), 16, 200))
+    reference = Reference(program)
+    for _ in range(WARM_UP_STEPS if program.has_memory else 0):
+        reference.call("step", uniform_with_corners(program.step.box, count, rng))
+    values = {node: np.resize(held, (count, node.size)) for node, held in reference.state.items()}
+    for entry in program.entries.values():
+        points = uniform_with_corners(entry.box, count, rng)
+        values.update({node: points[:, span] for node, span in zip(entry.inputs, spans(entry.inputs), strict=True)})
+    half = any(item.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for item in model.graph.input)
+    half |= any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
+    values = {node: held.astype(np.float32).astype(np.float64) for node, held in values.items()}
+
+    unused = {
+        item.name: np.zeros([d.dim_value or 1 for d in item.type.tensor_type.shape.dim]) for item in model.graph.input
+    }
+    try:
+        oracle, run = open_session(model)
+        rows = [
+            run(unused | {n.data.name: v[k].reshape(n.data.shape) for n, v in values.items()}) for k in range(count)
+        ]
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        raise InputError(
+            f"onnxruntime cannot run the model, so its import cannot be checked: {cause}. Export it again."
+        ) from None
+
+    for name, entry in program.entries.items():
+        updates = {
+            entries[name]["updates"][state.data.name]: (state.data, node) for state, node in entry.updates.items()
+        }
+        for tensor, (signal, node) in (
+            dict(zip(entries[name]["outputs"], entry.outputs.items(), strict=True)) | updates
+        ).items():
+            alone = Entry(entry.inputs, {signal: node})
+            ours = Evaluator(alone)(np.hstack([values[given] for given in entry.inputs]), values)[0]
+            theirs = np.array([row[tensor].ravel() for row in rows])
+            jumps = any(inner.operation.jumps for inner in alone.nodes)
+            worst = max(
+                worst, _agreement(ours, theirs, replace(signal, name=tensor), oracle, HALF if half else SINGLE, jumps)
+            )
+    return {"against": oracle, "samples": count, "error": worst}
+
+
+def _agreement(
+    ours: Array, theirs: Array, signal: Signal, oracle: str, noise: tuple[float, float], jumps: bool
+) -> float:
+    if ours.shape != theirs.shape:
+        raise CheckError(
+            f"'{signal.name}' has {ours.shape[1]} elements as imported, but {theirs.shape[1]} in {oracle}."
+        )
+    theirs = np.clip(theirs, *signal.range) if signal.range else theirs
+    span = np.ptp(theirs, axis=0)
+    # Near a tie, float32 and float64 may rightly decide differently.
+    error = np.quantile(np.abs(ours - theirs), 0.75 if jumps else 1, axis=0)
+    allowed = noise[0] * span + noise[1] * np.abs(theirs).max(axis=0) + 1e-6 * min(1, np.abs(theirs).max())
+    if not np.all(error <= allowed):
+        k = int(np.argmax(~(error <= allowed)))
+        raise CheckError(
+            f"'{signal.element_names()[k]}' differs from {oracle} by {error[k]:.3g}, over a span of {span[k]:.3g}. "
+            "Either float32 is too coarse for this model, so centre and scale its signals, or the import is wrong."
+        )
+    return float(np.max(error / np.maximum(span, allowed / noise[0] + 1e-300)))
+
+
+def check_streaming(streaming: Program, windowed: Program, axis: int) -> None:
+    """Feeding a window step by step must end with what the whole window gives."""
+    inputs = windowed.step.inputs
+    points = uniform_with_corners(windowed.step.box, 16, np.random.default_rng(2))
+    windows = [points[:, span].reshape(16, *node.data.shape) for node, span in zip(inputs, spans(inputs), strict=True)]
+    length = max(window.shape[axis + 1] for window in windows if window.ndim > 2)
+    reference = Reference(streaming)
+    for time in range(length):
+        now = [window.take([time], axis + 1) if window.ndim > 2 else window for window in windows]
+        stepped = reference.call("step", np.hstack([values.reshape(16, -1) for values in now]))
+    whole = Reference(windowed).call("step", points)
+    last = []
+    for (signal, node), span, step in zip(
+        windowed.step.outputs.items(), spans(list(windowed.step.outputs.values())), streaming.step.outputs, strict=True
+    ):
+        final = tuple(slice(-n, None) for n in step.shape)
+        last.append(whole[:, span].reshape(16, *signal.shape)[:, *final].reshape(16, -1) if node.size else whole[:, :0])
+    if np.hstack(last).shape != stepped.shape or not np.allclose(np.hstack(last), stepped, rtol=1e-7, atol=1e-9):
+        raise InputError(
+            f"step by step along axis {axis}, the model does not give what it gives for a whole window. Check that "
+            "this is the time axis, and that only recurrent layers look across time; or compile without --stream."
+        )

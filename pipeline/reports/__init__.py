@@ -1,0 +1,1 @@
+"""What a build costs, and the page that says what a compile found."""

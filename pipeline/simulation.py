@@ -1,0 +1,147 @@
+"""Running a fitted model over a log: primed with the first measured outputs, then free."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ..codegen import InputError, load_model
+from ..codegen.ir.graph import Array
+from ..codegen.onnx_io.model_file import cut_to, graph_inputs, metadata_of
+from ..runtime.logs.log import ColumnKey, Log, read_log, write_log
+from ..runtime.logs.records import list_rows, read_timeline
+from .builds.build import Build
+from .checks.onnxruntime_check import open_session
+
+Call = Callable[[str, Array], Array]  # an entry's name and rows of its arguments, to rows of its outputs
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """`predicted` has one row for each row of the log. The warm-up rows repeat the measurements."""
+
+    names: tuple[str, ...]
+    units: tuple[str, ...]
+    predicted: Array
+    rmse: Array | None  # after the warm-up, if the log has outputs there to compare with
+    notes: tuple[str, ...]
+
+    def save(self, path: str | Path) -> None:
+        write_log(path, self.names, self.predicted)
+
+
+def simulate(
+    model: str | Path | Build,
+    log: str | Path | Log,
+    warmup: int = 50,
+    *,
+    inputs: Sequence[ColumnKey] = (),
+    outputs: Sequence[ColumnKey] = (),
+    time: ColumnKey | None = None,
+) -> Simulation:
+    """Run an ONNX file from `fit` in onnxruntime, or the C of a build. Columns default to the names fitted with."""
+    metadata, call = _open(model)
+    log = log if isinstance(log, Log) else read_log(log)
+    if not 0 <= warmup < len(log):
+        raise InputError(f"A warm-up of {warmup} rows does not fit the {len(log)} rows of '{log.source}'. Shorten it.")
+    given, measured = metadata["signals"]["u"], metadata["signals"]["measured"]
+    # Earlier files keep the trained range on a state of its own.
+    trained = (
+        given.get(f"trained_{end}", metadata["signals"].get("last_input", given)[end]) for end in ("low", "high")
+    )
+    inputs, outputs = _columns(inputs, given, "inputs"), _columns(outputs, measured, "outputs")
+    u = log.select(inputs)
+    log.check_units(inputs, given["units"])
+    predicted = np.full((len(log), len(outputs)), np.nan)
+    if warmup:
+        predicted[:warmup] = log[:warmup].select(outputs)
+        log.check_units(outputs, measured["units"])
+
+    complete = np.isfinite(u.sum(axis=1))
+    for row in np.flatnonzero(complete[:warmup]):
+        if np.isfinite(predicted[row]).all():
+            call("prime", np.concatenate([u[row], predicted[row]])[None])
+        else:
+            predicted[row] = call("step", u[row][None])[0]
+    free = warmup + np.flatnonzero(complete[warmup:])
+    if len(free):
+        predicted[free] = call("step", u[free])
+
+    notes = _timing_notes(log, inputs, time, metadata["sample_time"])
+    if not complete.all():
+        notes.append(
+            f"An input is empty at {list_rows(log.rows[~complete])}. The model is held, and predicts nothing there."
+        )
+    for name, signal, low, high in zip(given["labels"], u.T, *trained, strict=True):
+        if (outside := (signal < low) | (signal > high)).any():
+            notes.append(
+                f"'{name}' is outside the trained range, {low:.4g} to {high:.4g}, at {list_rows(log.rows[outside])}."
+            )
+    rmse = _rmse(log[warmup:], outputs, predicted[warmup:])
+    return Simulation(tuple(measured["labels"]), tuple(measured["units"]), predicted, rmse, tuple(notes))
+
+
+def _open(model: str | Path | Build) -> tuple[dict[str, Any], Call]:
+    source = Build.load(model) if not isinstance(model, Build) and Path(model).is_dir() else model
+    graph = onnx.load_model_from_string(source.model) if isinstance(source, Build) else load_model(source)
+    metadata = metadata_of(graph)
+    if metadata.get("entries", {}).get("prime", {}).get("inputs") != ["u", "measured"]:
+        name = model.name if isinstance(model, Build) else model
+        raise InputError(f"'{name}' has no way to be primed. Give a model from trimtab fit, or a build of one.")
+    if isinstance(source, Build):
+        host = source.host()
+        return metadata, lambda entry, rows: host.call(entry, rows).outputs
+    return metadata, _onnx_caller(graph, metadata)
+
+
+def _onnx_caller(model: onnx.ModelProto, metadata: dict[str, Any]) -> Call:
+    entries = metadata["entries"]
+    signals = metadata["signals"]
+    sessions = {
+        name: open_session(cut_to(model, [*entry["outputs"], *entry["updates"].values()]))[1]
+        for name, entry in entries.items()
+    }
+    feeds = {}
+    for item in graph_inputs(model):
+        shape = [dimension.dim_value for dimension in item.type.tensor_type.shape.dim]
+        feeds[item.name] = np.reshape(signals[item.name].get("initial", signals[item.name]["low"]), shape)
+
+    def call(name: str, rows: Array) -> Array:
+        entry = entries[name]
+        outputs = []
+        for row in rows[:, None]:
+            feeds.update(zip(entry["inputs"], np.hsplit(row, [feeds["u"].size]), strict=False))
+            results = sessions[name](feeds)
+            feeds.update({state: results[update] for state, update in entry["updates"].items()})
+            outputs += [results[output][0] for output in entry["outputs"]]
+        return np.array(outputs)
+
+    return call
+
+
+def _columns(chosen: Sequence[ColumnKey], signal: dict[str, Any], what: str) -> Sequence[ColumnKey]:
+    names: list[str] = signal["labels"]
+    if chosen and len(chosen) != len(names):
+        raise InputError(f"The model's {what} are {', '.join(names)}. Give --{what} one column for each.")
+    return chosen or names
+
+
+def _timing_notes(log: Log, inputs: Sequence[ColumnKey], time: ColumnKey | None, fitted: float | None) -> list[str]:
+    timeline = read_timeline(log, inputs, time)
+    notes = []
+    if timeline.breaks.any():
+        notes.append(f"Time jumps at {list_rows(log.rows[timeline.breaks])}, and the model runs on as if it did not.")
+    if fitted and timeline.sample_time and not 0.95 < timeline.sample_time / fitted < 1.05:
+        notes.append(f"The log steps by {timeline.sample_time:g} s, but the model was fitted to steps of {fitted:g} s.")
+    return notes
+
+
+def _rmse(log: Log, outputs: Sequence[ColumnKey], predicted: Array) -> Array | None:
+    try:
+        errors = np.ma.masked_invalid(log.select(outputs) - predicted)
+    except InputError:  # a log need not have outputs after the warm-up
+        return None
+    return np.asarray(np.sqrt((errors**2).mean(axis=0)).filled(np.nan))

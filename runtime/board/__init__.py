@@ -1,0 +1,1 @@
+"""A real board, over a serial port."""

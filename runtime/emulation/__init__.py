@@ -1,0 +1,1 @@
+"""Cores that stand in for a board."""

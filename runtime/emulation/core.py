@@ -1,0 +1,169 @@
+"""Links C into a bare image, and runs it on an emulated core."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import capstone
+import unicorn
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
+from unicorn import arm_const, riscv_const
+
+from ...codegen import CheckError
+from ...codegen.targets import TARGETS
+from ...firmware_templates import render
+from ..toolchain.compilers import ONLY_WHAT_IS_USED, Compiler, cross_compiler
+
+FLASH, RAM, REGION = 0x1000_0000, 0x2000_0000, 0x400_0000
+STACK_TOP, STACK_BYTES, RETURN = RAM + REGION, 0x1_0000, FLASH + REGION - 16
+TIMEOUT_MICROSECONDS = 120_000_000
+_PAINT = b"\xa5"
+
+
+@dataclass(frozen=True)
+class Image:
+    target: str
+    compiler: str
+    sections: dict[int, bytes]  # by address
+    symbols: dict[str, int]
+    static_ram: int
+    elf: bytes
+
+    @property
+    def flash(self) -> int:
+        return sum(map(len, self.sections.values()))
+
+    @classmethod
+    def link(
+        cls, target: str, files: Mapping[str, str], roots: Sequence[str], compiler: Compiler | None = None
+    ) -> Image:
+        """Only what the root functions use is kept."""
+        compiler = compiler or cross_compiler(target)
+        script = render("harness/image.ld.j2", roots=roots, flash=FLASH, ram=RAM)
+        arguments = [*ONLY_WHAT_IS_USED, f"-Wl,-e,{roots[0]}", "-Wl,-T,image.ld", "-g1"]
+        with compiler.build({**files, "image.ld": script}, arguments) as path, path.open("rb") as file:
+            elf = ELFFile(file)
+            placed = [s for s in elf.iter_sections() if s["sh_flags"] & SH_FLAGS.SHF_ALLOC and s["sh_size"]]
+            table = next(s for s in elf.iter_sections() if isinstance(s, SymbolTableSection)).iter_symbols()
+            return cls(
+                target,
+                compiler.description,
+                {s["sh_addr"]: s.data() for s in placed if s["sh_type"] != "SHT_NOBITS"},
+                {symbol.name: symbol["st_value"] for symbol in table if symbol["st_shndx"] != "SHN_UNDEF"},
+                sum(s["sh_size"] for s in placed if s["sh_addr"] >= RAM),
+                path.read_bytes(),
+            )
+
+
+class Cost(NamedTuple):
+    instructions: int
+    cycles: int | None  # on cores that have a timing model
+    stack: int
+
+
+class Core:
+    """A metered core keeps the cost of each call in `costs`, and runs about a hundred times slower."""
+
+    def __init__(self, image: Image, metered: bool = False) -> None:
+        self.image, self.metered = image, metered
+        self.costs: list[Cost] = []
+        target = TARGETS[image.target]
+        self.thumb, self.model = target.is_arm, target.cycle_model
+        if self.thumb:
+            self.machine = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB)
+            self._decoder = capstone.Cs(
+                capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB | capstone.CS_MODE_MCLASS | capstone.CS_MODE_V8
+            )
+            self._sp, self._link, self._first = (
+                arm_const.UC_ARM_REG_SP,
+                arm_const.UC_ARM_REG_LR,
+                arm_const.UC_ARM_REG_R0,
+            )
+        else:
+            self.machine = unicorn.Uc(unicorn.UC_ARCH_RISCV, unicorn.UC_MODE_RISCV32)
+            self._decoder = capstone.Cs(capstone.CS_ARCH_RISCV, capstone.CS_MODE_RISCV32 | capstone.CS_MODE_RISCVC)
+            self._sp, self._link, self._first = (
+                riscv_const.UC_RISCV_REG_SP,
+                riscv_const.UC_RISCV_REG_RA,
+                riscv_const.UC_RISCV_REG_A0,
+            )
+        self.machine.ctl_set_cpu_model(
+            getattr(arm_const if self.thumb else riscv_const, f"UC_CPU_{target.emulated_cpu}")
+        )
+        self._pc = arm_const.UC_ARM_REG_PC if self.thumb else riscv_const.UC_RISCV_REG_PC
+        self.machine.mem_map(FLASH, REGION, unicorn.UC_PROT_READ | unicorn.UC_PROT_EXEC)
+        self.machine.mem_map(RAM, REGION, unicorn.UC_PROT_READ | unicorn.UC_PROT_WRITE)
+        for address, data in image.sections.items():
+            self.machine.mem_write(address, data)
+        self._block_costs: dict[tuple[int, int], tuple[int, int]] = {}
+        self._visits: Counter[tuple[int, int]] = Counter()
+        self._taken = self._next = self._depth = 0
+        if metered:
+            self.machine.hook_add(unicorn.UC_HOOK_BLOCK, self._on_block)
+
+    def _on_block(self, machine: unicorn.Uc, address: int, size: int, _: object) -> None:
+        block = address, size
+        self._taken += address != self._next
+        self._next = address + size
+        self._visits[block] += 1
+        if self._visits[block] <= 2:  # a loop's later iterations find the stack where its second did
+            self._depth = max(self._depth, STACK_TOP - machine.reg_read(self._sp))
+
+    def start(self, function: str, *arguments: int) -> None:
+        """Stand at a function's first instruction."""
+        for k, argument in enumerate(arguments):
+            self.machine.reg_write(self._first + k, argument)
+        self.machine.reg_write(self._sp, STACK_TOP)
+        self.machine.reg_write(self._link, RETURN | self.thumb)
+        self.machine.reg_write(self._pc, self.image.symbols[function])
+
+    def advance(self, instructions: int) -> bool:
+        """Run so many instructions, as if up to an interrupt. Gives whether the function has yet to return."""
+        self.machine.emu_start(self.machine.reg_read(self._pc) | self.thumb, RETURN, count=instructions)
+        return bool(self.machine.reg_read(self._pc) != RETURN)
+
+    def call(self, function: str, *arguments: int) -> int:
+        """Run a function to its return, and give what it returned."""
+        if self.metered:
+            self._visits.clear()
+            self._taken = self._next = self._depth = 0
+            self.machine.mem_write(STACK_TOP - STACK_BYTES, _PAINT * STACK_BYTES)
+        try:
+            self.start(function, *arguments)
+            self.machine.emu_start(self.image.symbols[function], RETURN, timeout=TIMEOUT_MICROSECONDS)
+        except (unicorn.UcError, KeyError) as error:
+            raise CheckError(f"{function} is missing or faults on the emulated {self.image.target}: {error}") from None
+        if self.machine.query(unicorn.UC_QUERY_TIMEOUT):
+            raise CheckError(f"{function} does not return on the emulated {self.image.target}.")
+        if self.metered:
+            self.costs.append(self._cost())
+        return int(self.machine.reg_read(self._first))
+
+    def read(self, address: int, size: int) -> bytes:
+        return bytes(self.machine.mem_read(address, size))
+
+    def write(self, address: int, data: bytes) -> None:
+        self.machine.mem_write(address, data)
+
+    def _cost(self) -> Cost:
+        costs = [(self.block_cost(*block), visits) for block, visits in self._visits.items()]
+        instructions, cycles = (sum(cost[k] * visits for cost, visits in costs) for k in (0, 1))
+        touched = len(self.read(STACK_TOP - STACK_BYTES, STACK_BYTES).lstrip(_PAINT))
+        return Cost(
+            instructions, cycles + self._taken * self.model.refill if self.model else None, max(touched, self._depth)
+        )
+
+    def block_cost(self, address: int, size: int) -> tuple[int, int]:
+        """The instructions and the modelled cycles of straight code."""
+        if (address, size) not in self._block_costs:
+            code = list(self._decoder.disasm_lite(self.read(address, size), address))
+            if sum(length for _, length, _, _ in code) != size:
+                raise CheckError(f"cannot decode the instructions at {address:#x} to count them.")
+            cycles = self.model.block(instruction[2:] for instruction in code) if self.model else 0
+            self._block_costs[address, size] = len(code), cycles
+        return self._block_costs[address, size]

@@ -1,0 +1,137 @@
+"""Measured logs, as people save them."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ...codegen import InputError
+from ..atomic_write import write_whole
+from .formats import read_matlab, read_text, read_workbook
+
+ColumnKey = str | int
+
+_NAME_AND_UNIT = re.compile(r"(.+?)\s*[(\[]([^()\[\]]*)[)\]]")
+
+
+@dataclass(frozen=True, eq=False)
+class Log:
+    """A table with one row per sample. Empty cells are NaN, and dates are seconds from the first one.
+
+    A column that holds text does not stop a log from loading: `select` raises if it is asked for.
+    """
+
+    source: str
+    names: tuple[str, ...]
+    units: tuple[str, ...]
+    values: NDArray[np.float64]
+    rows: NDArray[np.int64]  # each sample's row in the file, for messages
+    faults: tuple[str, ...]  # why each column cannot be used; empty for a sound one
+    date_columns: tuple[int, ...] = ()
+
+    @classmethod
+    def from_columns(cls, columns: dict[str, ArrayLike], source: str = "log") -> "Log":
+        """A log from arrays of one length, keyed by headings such as "alpha [deg]"."""
+        arrays = [np.asarray(column, dtype=np.float64).ravel() for column in columns.values()]
+        if len({len(array) for array in arrays}) != 1:
+            raise InputError(f"The columns of {source} have lengths {[len(a) for a in arrays]}. Make them equal.")
+        names, units = _names_and_units(list(columns))
+        values = np.column_stack(arrays)
+        values[np.isinf(values)] = np.nan
+        return cls(source, names, units, values, np.arange(1, len(values) + 1), ("",) * len(names))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, samples: slice) -> "Log":
+        return replace(self, values=self.values[samples], rows=self.rows[samples])
+
+    def index(self, key: ColumnKey) -> int:
+        """The position of a column given by name (with or without its unit, in any case) or by number from 1."""
+        text = str(key).strip()
+        if isinstance(key, str):
+            headings = [name + unit for name, unit in zip(self.names, self.units, strict=True)]
+            for matches in (
+                [index for index, name in enumerate(self.names) if name == text],
+                [index for index, name in enumerate(self.names) if plain_name(name) == plain_name(text)],
+                [index for index, heading in enumerate(headings) if plain_name(heading) == plain_name(text)],
+            ):
+                if len(matches) > 1:
+                    numbers = " and ".join(str(index + 1) for index in matches)
+                    raise InputError(f"'{text}' names columns {numbers} of '{self.source}'. Choose one by its number.")
+                if matches:
+                    return matches[0]
+        if text.isdecimal() and 1 <= int(text) <= len(self.names):
+            return int(text) - 1
+        listing = ", ".join(f"{number} '{name}'" for number, name in enumerate(self.names, start=1))
+        raise InputError(f"'{self.source}' has no column '{text}'. Give one of these names or numbers: {listing}.")
+
+    def select(self, keys: Sequence[ColumnKey]) -> NDArray[np.float64]:
+        """The chosen columns side by side, with NaN for empty cells."""
+        indices = [self.index(key) for key in keys]
+        for index in indices:
+            empty = "has no values. Choose another column." if np.isnan(self.values[:, index]).all() else ""
+            if fault := self.faults[index] or empty:
+                raise InputError(f"Column '{self.names[index]}' of '{self.source}' {fault}")
+        return self.values[:, indices]
+
+    def check_units(self, keys: Sequence[ColumnKey], expected: Sequence[str]) -> None:
+        """Raise if a column states another unit than the one expected. A missing unit matches any."""
+        for index, unit in zip(map(self.index, keys), expected, strict=True):
+            if unit and self.units[index] and plain_name(unit) != plain_name(self.units[index]):
+                raise InputError(
+                    f"Column '{self.names[index]}' of '{self.source}' is in {self.units[index]}, where {unit} is "
+                    "expected. Convert it, or correct its heading."
+                )
+
+
+def read_log(path: str | Path, *, sheet: str | None = None) -> Log:
+    """Read a delimited text table, an .xlsx workbook or a MAT-file. Unnamed columns become column1, column2..."""
+    path = Path(path)
+    suffix = path.suffix.lower()
+    if not path.exists() or path.is_dir():
+        raise InputError(f"There is no file '{path}'. Check the path of the log.")
+    try:
+        if suffix == ".mat":
+            columns, rows = read_matlab(path)
+        elif suffix in (".xlsx", ".xlsm"):
+            columns, rows = read_workbook(path, sheet)
+        else:
+            columns, rows = read_text(path)
+    except OSError as error:
+        raise InputError(f"Cannot read '{path}': {error.strerror}. Check the file's permissions.") from error
+    names, units = _names_and_units([column.heading for column in columns])
+    values = np.column_stack([column.values for column in columns])
+    dates = tuple(index for index, column in enumerate(columns) if column.holds_dates)
+    return Log(str(path), names, units, values, rows, tuple(column.fault for column in columns), dates)
+
+
+def write_log(path: str | Path, names: Sequence[str], values: ArrayLike) -> None:
+    """Write a CSV file with a header, leaving NaN as an empty cell."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    # A leading quote stops a spreadsheet from running a name as a formula.
+    writer.writerow(f"'{name}" if name.startswith(("=", "+", "-", "@")) else name for name in names)
+    writer.writerows([f"{value:.10g}" if value == value else "" for value in row] for row in np.asarray(values))
+    write_whole(path, text.getvalue().encode())
+
+
+def _names_and_units(headings: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    headings = [" ".join(unicodedata.normalize("NFKC", heading).split()) for heading in headings]
+    parts = [match.groups() if (match := _NAME_AND_UNIT.fullmatch(text)) else (text, "") for text in headings]
+    uses = Counter(name for name, _ in parts)
+    # Where only the brackets tell columns apart, as in x[0] and x[1], they belong to the name.
+    parts = [part if uses[part[0]] == 1 else (text, "") for part, text in zip(parts, headings, strict=True)]
+    names = tuple(name or f"column{number}" for number, (name, _) in enumerate(parts, start=1))
+    return names, tuple(unit.strip() for _, unit in parts)
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s_()\[\]]", "", unicodedata.normalize("NFKC", name)).casefold()

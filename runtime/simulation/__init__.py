@@ -1,0 +1,1 @@
+"""Closed loops, and campaigns of them."""

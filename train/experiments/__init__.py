@@ -1,0 +1,1 @@
+"""The design of experiments and training sets."""

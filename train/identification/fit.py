@@ -1,0 +1,192 @@
+"""From logs to a fitted model, in one call."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx
+
+from ...blocks import PlantModel
+from ...codegen import InputError
+from ...codegen.ranges.sampling import HORIZON
+from ...runtime.atomic_write import write_whole
+from ...runtime.logs.log import ColumnKey, Log, read_log
+from ..experiments.coverage import Coverage, coverage
+from ..threads import one_thread
+from .committee import committee_to_onnx
+from .cross_validation import Candidate, Fold, best_stage, free_run_errors, make_fold, make_folds
+from .dataset import Array, Dataset, gather
+from .graybox import Equations, GrayBoxCell, gray_box
+from .model import Model
+from .search import Search, choose_horizon
+from .segments import NOTHING, Segments
+from .selection import (
+    beats_linear,
+    choose_committee,
+    choose_linear,
+    combine,
+    held_out_errors,
+    refit,
+    unfamiliar_inputs,
+)
+
+Tried = TypeVar("Tried")
+
+MODEL_KINDS = ("auto", "linear", "narx", "state-space", "gru", "graybox")
+
+# An independent error of this fraction of the RMSE adds under 5% to it, even if it is at its worst all the time.
+_ROUNDING_FRACTION = 0.3
+
+
+@dataclass(frozen=True, eq=False)
+class FittedModel:
+    """One model, or a committee whose members each run free. The errors are per output, in physical units."""
+
+    labels: tuple[str, ...]
+    members: tuple[Model, ...]
+    data: Dataset
+    horizon: int  # steps of the free runs that it was judged on
+    held_out_rmse: Array
+    training_rmse: Array
+
+    @property
+    def weights(self) -> int:
+        return sum(len(member.parameters) for member in self.members)
+
+    @property
+    def tolerance(self) -> float:
+        """The fraction of span that fixed point may cost."""
+        rmse = np.minimum(self.held_out_rmse, self.training_rmse)
+        fraction = np.min(_ROUNDING_FRACTION * rmse / np.ptp(self.data.outputs.limits, axis=0))
+        # In a slow plant, rounding keeps adding up long after the steps over which the compiler measures it.
+        return float(np.clip(fraction * min(1, HORIZON / self.horizon), 1e-6, 1e-2))
+
+    @property
+    def equations(self) -> Equations:
+        """A gray box's equations with their fitted parameters, in float64."""
+        cell = self.members[0].dynamics.module(self.members[0].weights)
+        if not isinstance(cell, GrayBoxCell):
+            raise InputError("Only a gray box has equations. Fit with equations=... to get one.")
+        return cell.equations
+
+    def predict(self, segments: Segments) -> Array:
+        return self.data.outputs.physical(combine([member.run(segments).outputs for member in self.members]))
+
+    def plant(self, **roles: Any) -> PlantModel:
+        """The model as blocks take it. The keywords are PlantModel's, such as `commands`."""
+        return PlantModel(self._onnx, **roles)
+
+    @cached_property
+    def _onnx(self) -> onnx.ModelProto:
+        return committee_to_onnx(self.members, self.data, self.tolerance, self.held_out_rmse)
+
+    def save(self, path: str | Path) -> Path:
+        """Write an ONNX file that `trimtab compile` takes with no further options."""
+        write_whole(path, self.onnx_bytes())
+        return Path(path)
+
+    def onnx_bytes(self) -> bytes:
+        return self._onnx.SerializeToString()
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    model: FittedModel
+    baseline: FittedModel  # the best linear model, fitted and chosen with the same care
+    candidates: tuple[Candidate, ...]
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        """How well the samples fill the box that the inputs and outputs span."""
+        both = self.model.data.inputs, self.model.data.outputs
+        samples = np.hstack([signals.physical(signals.values) for signals in both])
+        low, high = np.hstack([signals.seen for signals in both])
+        return coverage(samples, low, high)
+
+
+def fit(
+    logs: str | Path | Log | Sequence[str | Path | Log],
+    inputs: Sequence[ColumnKey],
+    outputs: Sequence[ColumnKey],
+    *,
+    model: str = "auto",
+    equations: Equations | None = None,
+    seed: int = 0,
+    max_weights: int = 1200,
+    effort: float = 1.0,
+    time: ColumnKey | None = None,
+    sample_time: float | None = None,
+    progress: Callable[[str, float], None] = lambda step, fraction: None,
+) -> Fit:
+    """Learn how `outputs` respond to `inputs`, choosing everything by cross-validation on these logs.
+
+    `model` is one of `MODEL_KINDS`; "auto" takes the best of linear, NARX and state-space, or the gray box if
+    `equations` is given. `effort` scales the length of the search. `progress` gets each step and the fraction done.
+    """
+    kind = "graybox" if model == "auto" and equations is not None else model
+    _check_options(kind, equations, seed, effort)
+    sources = [logs] if isinstance(logs, str | Path | Log) else logs
+    data = gather(
+        [log if isinstance(log, Log) else read_log(log) for log in sources], inputs, outputs, time, sample_time
+    )
+    random = np.random.default_rng(seed)
+    cell = None if equations is None else gray_box(equations, data, np.random.default_rng(seed))
+    if cell and len(cell.parameters) > max_weights:
+        raise InputError(f"The equations have {len(cell.parameters)} weights. Raise --max-weights from {max_weights}.")
+
+    with one_thread():
+        horizon = choose_horizon(data, random)
+        folds = make_folds(data, horizon, random)
+        full_fold = make_fold(data, NOTHING, horizon, random)
+        unfamiliar = unfamiliar_inputs(data)
+        search = Search(data, folds, max_weights, effort, random, lambda label, done: progress(label, 0.8 * done))
+        linear = _require(search.try_linear(), "linear", max_weights)
+        best_linear = choose_linear(linear, folds, unfamiliar)
+        baseline = fitted = _finish([best_linear], full_fold, effort / 10, random)
+        others: list[list[Candidate]] = []
+        if cell:
+            progress("gray box", 0.3)
+            others = [search.try_cell("gray box", cell)]
+        elif kind == "gru":
+            others = _require(search.try_grus(), kind, max_weights)
+        elif kind == "auto":
+            others = search.try_networks(["narx", "state-space"])
+        elif kind != "linear":
+            others = _require(search.try_networks([kind]), kind, max_weights)
+        if others:
+            committee = choose_committee(others, max_weights, len(data))
+            if kind != "auto" or beats_linear(committee, best_linear, folds, unfamiliar):
+                progress("fitting the chosen model to all the data", 0.8)
+                fitted = _finish(committee, full_fold, effort, random)
+    progress("done", 1.0)
+    return Fit(fitted, baseline, (*linear, *map(best_stage, others)))
+
+
+def _finish(committee: list[Candidate], full_fold: Fold, effort: float, random: np.random.Generator) -> FittedModel:
+    data = full_fold.training.data
+    members = tuple(refit(candidate, full_fold, effort / len(committee), random) for candidate in committee)
+    held_out = np.concatenate(held_out_errors(committee))
+    training = combine([free_run_errors(member, full_fold.scoring) for member in members])
+    rmse = [data.outputs.deviation * np.sqrt(np.mean(errors**2, axis=0)) for errors in (held_out, training)]
+    return FittedModel(tuple(candidate.label for candidate in committee), members, data, full_fold.horizon, *rmse)
+
+
+def _check_options(kind: str, equations: Equations | None, seed: int, effort: float) -> None:
+    if kind not in MODEL_KINDS:
+        raise InputError(f"There is no model kind '{kind}'. Choose from {', '.join(MODEL_KINDS)}.")
+    if (kind == "graybox") != (equations is not None):
+        raise InputError("A gray box needs --equations, and no other kind takes them. Give both or neither.")
+    if seed < 0 or not 0 < effort < np.inf:
+        raise InputError(f"Got seed {seed} and effort {effort:g}. The seed must be 0 or more, the effort above 0.")
+
+
+def _require(candidates: list[Tried], kind: str, max_weights: int) -> list[Tried]:
+    if not candidates:
+        raise InputError(
+            f"No {kind} model of these signals fits within {max_weights} weights and the rows at hand. "
+            "Raise --max-weights, use fewer columns, or record longer unbroken stretches."
+        )
+    return candidates

@@ -1,0 +1,1 @@
+"""Optimisers that identification and design share."""
