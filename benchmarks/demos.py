@@ -10,11 +10,11 @@ import numpy as np
 
 from trimtab.examples.catalogue import DEMOS, demo_script, run_demo
 
-MOST_SECONDS = 180
+MAX_SECONDS = 180
 
 
 def misses_of(name: str, seeds: range) -> list[str]:
-    goals = {"under three minutes": lambda metrics: metrics["seconds"] < MOST_SECONDS}
+    goals = {"under three minutes": lambda metrics: metrics["seconds"] < MAX_SECONDS}
     goals |= getattr(demo_script(name), "GOALS", {})
     runs: list[dict[str, Any]] = []
     for seed in seeds:

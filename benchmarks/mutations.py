@@ -37,7 +37,7 @@ SUBJECTS = {
     "controller": ("pid", "cortex-m0plus", "auto"),
 }
 HEADER_FRACTION = 0.15
-BURSTS, LONGEST_BURST, EMULATED_BURSTS = 1500, 3000, 150
+BURSTS, MAX_BURST, EMULATED_BURSTS = 1500, 3000, 150
 CPU_SECONDS = 10  # after which a call is taken never to return
 CRASHED, NO_BUILD = "a crash or a hang", "does not build"
 CHANGED, SAME_CODE, UNDECIDED = "changes behaviour", "same machine code", "no difference found"
@@ -52,7 +52,7 @@ def stimulus(lowered, rng):
             yield rng.choice(services), []
             continue
         call = lowered.calls[rng.choice(list(lowered.calls))]
-        rows = int(LONGEST_BURST ** (rng.random() ** 4))
+        rows = int(MAX_BURST ** (rng.random() ** 4))
         arguments = []
         for port in [call.inputs, lowered.calls["step"].outputs][: len(call.encoders)]:
             size = len(port.names)

@@ -11,7 +11,7 @@ import numpy as np
 
 from trimtab.pipeline import Build
 
-CHAINS, MOST_RATIO = 32, 1.5
+CHAINS, MAX_RATIO = 32, 1.5
 
 
 def worst_found(build, calls, seed=0):
@@ -74,7 +74,7 @@ def main():
         reported = np.array([output["error"] for output in build.report["outputs"]])
         allowed = [output.get("tolerance", build.report["tolerance"]) for output in build.report["outputs"]]
         ratio, of_one = found.max() / reported.max(), np.max(found / np.maximum(reported, 1e-300))
-        missed |= bool(flagged or ratio > MOST_RATIO or np.any(found > allowed))
+        missed |= bool(flagged or ratio > MAX_RATIO or np.any(found > allowed))
         cells = f"{100 * reported.max():.2g}% | {100 * found.max():.2g}%"
         print(f"| {folder.name} | {cells} | {ratio:.2f} | {of_one:.2f} | {flagged} |", flush=True)
     sys.exit(missed)

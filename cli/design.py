@@ -23,7 +23,7 @@ Size = Annotated[str, Option(metavar="X[,Y]", help="One value, or one for each i
 Ranges = Annotated[list[str], Option("--range", metavar="NAME=LOW:HIGH", help="One axis of the box. Repeatable.")]
 Seed = Annotated[int, Option(min=0)]
 
-_MOST_SAMPLES = 10_000_000
+_MAX_SAMPLES = 10_000_000
 
 
 @app.command()
@@ -150,8 +150,8 @@ def _numbers(text: str, option: str, count: int) -> list[float]:
 
 
 def _samples(duration: float, sample_time: float) -> int:
-    if not (sample_time > 0 and 1 <= duration / sample_time <= _MOST_SAMPLES):
-        raise BadParameter(f"--duration must be from 1 to {_MOST_SAMPLES:,} times --sample-time.")
+    if not (sample_time > 0 and 1 <= duration / sample_time <= _MAX_SAMPLES):
+        raise BadParameter(f"--duration must be from 1 to {_MAX_SAMPLES:,} times --sample-time.")
     return round(duration / sample_time)
 
 

@@ -9,7 +9,7 @@ from ...codegen import InputError, Program, Value
 from ..arguments import figures, range_of
 from ..memory import cycling
 
-MOST_SAMPLES = 30_000
+MAX_SAMPLES = 30_000
 
 
 def dither(
@@ -21,8 +21,8 @@ def dither(
     Balanced steps have their mean taken off, and so leave the commands' sum alone.
     """
     limits, sizes = range_of(commands, "commands"), figures(size, commands.shape, "the size", "positive")
-    if not (1 <= hold <= MOST_SAMPLES and (fade is None or 1 <= fade <= MOST_SAMPLES)):
-        raise InputError(f"a dither's hold and fade must be from 1 to {MOST_SAMPLES:,} samples.")
+    if not (1 <= hold <= MAX_SAMPLES and (fade is None or 1 <= fade <= MAX_SAMPLES)):
+        raise InputError(f"a dither's hold and fade must be from 1 to {MAX_SAMPLES:,} samples.")
     with tt.named("dither"):
         generator, (clock, ticked) = tt.random_state("generator", seed), cycling("clock", hold)
         held, (drawn, following) = (

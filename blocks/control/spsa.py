@@ -16,7 +16,7 @@ from .pid import Pid
 
 LARGEST_WEIGHT = 4.0
 LARGEST_DEVIATION = 4.0  # times the scale; a larger one teaches no more
-LONGEST_TRIAL = 1000
+MAX_TRIAL = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +45,8 @@ class Spsa:
             raise InputError("SPSA's scale, lookahead, perturbation and largest step must be positive.")
         if self.headroom is not None and not 0 <= self.headroom < math.inf:
             raise InputError("SPSA's headroom must be zero or more, or None.")
-        if not (0 <= self.rate < math.inf and 1 <= self.trial <= LONGEST_TRIAL and self.units >= 1):
-            raise InputError(f"SPSA needs a rate of zero or more, trials of 1 to {LONGEST_TRIAL} samples, and a unit.")
+        if not (0 <= self.rate < math.inf and 1 <= self.trial <= MAX_TRIAL and self.units >= 1):
+            raise InputError(f"SPSA needs a rate of zero or more, trials of 1 to {MAX_TRIAL} samples, and a unit.")
 
 
 def spsa_controller(outputs: Value, commands: Value, pid: Pid, settings: Spsa) -> Program:

@@ -14,7 +14,7 @@ from ..arguments import figures, looked_up
 from ..plants.jacobian_bounds import bounded_rows
 from ..plants.model import PlantModel
 
-MOST_UNKNOWNS = 64
+MAX_UNKNOWNS = 64
 LOAD_DRIFT, STATE_DRIFT = 2e-3, 1e-4  # by default, of the radius of a range in each step
 FINEST_NOISE = 1e-7  # of a sensor's range; 32 bits resolve no more
 
@@ -85,8 +85,8 @@ def with_estimator(
         for value, unknown in zip(originals, unknowns.values(), strict=True)
     ]
     radius = np.concatenate([estimate.range.radius for estimate in estimates])
-    if len(radius) > MOST_UNKNOWNS:
-        raise InputError(f"{len(radius)} unknowns are past the limit of {MOST_UNKNOWNS}. Use --learn for weights.")
+    if len(radius) > MAX_UNKNOWNS:
+        raise InputError(f"{len(radius)} unknowns are past the limit of {MAX_UNKNOWNS}. Use --learn for weights.")
     estimated = dict(zip(originals, estimates, strict=True))
     updates = {**tt.updates_of(model.step), **plant.next_state}
     drifts, deviations, moved = [], [], {}

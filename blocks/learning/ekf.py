@@ -14,7 +14,7 @@ from .trainable import Learnable
 
 SMALLEST_USEFUL_BLOCK = 4
 LARGEST_DRIFT = 0.02
-LONGEST_STEP = 4.0  # prior deviations; a longer one can throw a neuron into saturation, where it never learns again
+MAX_STEP = 4.0  # prior deviations; a longer one can throw a neuron into saturation, where it never learns again
 LARGEST_BLOCK = 1024  # at the largest drift, a variance then stays under 1.5 between two checks of its row
 DESCENT_RATE, STABLE_RATE = 0.7, 1.5  # the share of an error that a gradient step removes: typically, and at most
 
@@ -64,7 +64,7 @@ class Ekf(Learner):
                 "--learn-ram, or choose smaller layers with --learn-layers."
             )
         if not lesson.network.is_linear:
-            settings = replace(settings, longest_step=LONGEST_STEP)
+            settings = replace(settings, longest_step=MAX_STEP)
         covariance = Covariance(settings)
         # Scaling both a row and its innovation by the trust is the same as raising that sample's noise.
         trust, error = lesson.trust, lesson.trusted_error

@@ -29,8 +29,8 @@ OFFSET_TAPER = 0.25  # of the threshold: the excess that earns a whole step
 
 FIRST_SCATTER, FIRST_SAMPLES, SCATTER_SAMPLES = 1 / 128, 4, 64
 LARGEST_SCATTER_RISE = 3.0  # of one sample over the estimate
-MOST_CORRELATION = 4.0
-LEAST_SCATTER = 0.25  # of the stated noise
+MAX_CORRELATION = 4.0
+MIN_SCATTER = 0.25  # of the stated noise
 LARGEST_SCORE = 4.0  # deviations, so that a wild sample proves nothing
 
 
@@ -57,7 +57,7 @@ class Evidence:
         """`residual` is that of the weights in use."""
         self.updates: dict[Value, Value] = {}
         self._guard = guard
-        self._least_scatter = LEAST_SCATTER * noise
+        self._least_scatter = MIN_SCATTER * noise
         self._residual = _within_range(residual)
         self._last_residual = self._previous("(last residual)", self._residual)
         self._motion = position - self._running_mean("(centre)", position, 1, CENTRE_SAMPLES)[0]
@@ -115,7 +115,7 @@ class Evidence:
         self.updates[memory] = tt.clip(memory + weight * (latest - memory), least, 1.0)
         self.updates[count] = tt.minimum(count + 1, SCATTER_SAMPLES)
         scatter, spread = memory.reshape(2, -1)[0], memory.reshape(2, -1)[1]
-        return scatter, tt.clip(spread * tt.minimum(spread / scatter, MOST_CORRELATION), scatter, 1.0)
+        return scatter, tt.clip(spread * tt.minimum(spread / scatter, MAX_CORRELATION), scatter, 1.0)
 
     def _is_novel(self, position: Value) -> Value:
         anchor = learner_state("(anchor)", position.size, -1, 1)

@@ -13,7 +13,7 @@ from .base import Learner
 from .sample import Lesson, Steps
 
 LARGEST_STEP = 0.25  # of a weight's prior deviation, in one update
-LONGEST_WINDOW = 256
+MAX_WINDOW = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +57,8 @@ class Window(Learner):
 
     def __post_init__(self) -> None:
         _check_rate(self.rate)
-        if not 2 <= self.length <= LONGEST_WINDOW:
-            raise InputError(f"a window of {self.length} samples is out of range. Use 2 to {LONGEST_WINDOW}.")
+        if not 2 <= self.length <= MAX_WINDOW:
+            raise InputError(f"a window of {self.length} samples is out of range. Use 2 to {MAX_WINDOW}.")
 
     @property
     def description(self) -> str:

@@ -20,7 +20,7 @@ from .base import Learner, checked_noise, learning_entry, with_learner
 from .rls import LeastSquares
 
 SOFT_ROOT = 1 / 64  # of full power: below it an amplitude is a straight line, so that its slope stays finite
-MOST_COVARIANCES = 1536  # 6 kB
+MAX_COVARIANCES = 1536  # 6 kB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,11 +131,11 @@ def _gray_box(outputs: Value, commands: Value, settings: GrayBox, pairs: Value |
 
 def _blocks(pairs: int, linear: int) -> tuple[int, ...]:
     """All correlations if they fit; otherwise those of the linear terms, and of the pairs in groups."""
-    if not pairs or _covariances((pairs + linear,)) <= MOST_COVARIANCES:
+    if not pairs or _covariances((pairs + linear,)) <= MAX_COVARIANCES:
         return (pairs + linear,)
     for groups in range(1, pairs + 1):
         blocks = (*(len(group) for group in np.array_split(range(pairs), groups)), linear)
-        if _covariances(blocks) <= MOST_COVARIANCES:
+        if _covariances(blocks) <= MAX_COVARIANCES:
             break
     return blocks
 

@@ -13,7 +13,7 @@ from .base import Learner
 from .ekf import check_drift
 from .sample import Lesson, Steps
 
-MOST_SMOOTHING = 0.95
+MAX_SMOOTHING = 0.95
 # Integers round a step in proportion to the largest that it could be, so both of its factors are bounded.
 LARGEST_ERROR = 32.0  # times the noise
 LARGEST_GAIN = 0.5  # all that a variance of at most one allows
@@ -34,8 +34,8 @@ class LeastSquares(Learner):
 
     def __post_init__(self) -> None:
         check_drift(self.drift)
-        if not 0 <= self.smoothing <= MOST_SMOOTHING:
-            raise InputError(f"a smoothing of {self.smoothing:g} is out of range. Use 0 to {MOST_SMOOTHING}.")
+        if not 0 <= self.smoothing <= MAX_SMOOTHING:
+            raise InputError(f"a smoothing of {self.smoothing:g} is out of range. Use 0 to {MAX_SMOOTHING}.")
 
     @property
     def description(self) -> str:

@@ -14,7 +14,7 @@ from ...codegen import InputError, Program, Value
 from ..arguments import figures, range_of
 
 LOWEST_VALID = 2.0**-10  # of a sensor's range, above its low end
-LONGEST_PATIENCE = 10_000
+MAX_PATIENCE = 10_000
 MEMORY = 32  # samples in the running means of a sensor's noise and trend
 NOISY_STEPS = 2.5  # quantisation alone gives second differences of up to two steps
 # So many repeats are too unlikely for a sensor that had this fraction of noisy samples.
@@ -54,11 +54,11 @@ def supervisor(
     lowest, limits = low + LOWEST_VALID * (high - low), figures(limit, outputs.shape, "the limit")
     if np.any((limits <= lowest) | (limits >= high)):
         raise InputError(f"the limit must lie inside the range of '{outputs.signal.name}', or it cannot be seen.")
-    counts = range(1, LONGEST_PATIENCE + 1)
+    counts = range(1, MAX_PATIENCE + 1)
     if stuck_after not in ("auto", None) and stuck_after not in counts:
-        raise InputError(f"stuck_after must be 'auto', 1 to {LONGEST_PATIENCE:,} samples, or None for no such check.")
+        raise InputError(f"stuck_after must be 'auto', 1 to {MAX_PATIENCE:,} samples, or None for no such check.")
     if respond_within not in counts:
-        raise InputError(f"respond_within is {respond_within!r}. Use from 1 to {LONGEST_PATIENCE:,} samples.")
+        raise InputError(f"respond_within is {respond_within!r}. Use from 1 to {MAX_PATIENCE:,} samples.")
     measured, wanted = (tt.declare(replace(v.signal, optional=True)) for v in (outputs, commands))
 
     with tt.named("supervisor"):
@@ -69,7 +69,7 @@ def supervisor(
         causes, updates = tt.where(valid, 0, Trip.LOST), {}
         if stuck_after is not None:
             last = tt.state("last readings", outputs.shape, initial=low, low=low, high=high)
-            most = LONGEST_PATIENCE if stuck_after == "auto" else stuck_after
+            most = MAX_PATIENCE if stuck_after == "auto" else stuck_after
             repeats = tt.state("repeats", outputs.shape, low=0, high=most)
             updates = {last: readings, repeats: tt.where(readings == last, tt.minimum(repeats + 1, most), 0)}
             if stuck_after == "auto":
@@ -115,7 +115,7 @@ def _ignores_commands(
     mean_effort = tt.state("mean effort", low=0, high=1)
     low, high = (tt.state(f"{side} resting efforts", step.shape, low=0, high=1) for side in ("lowest", "highest"))
     trend = tt.state("trends", step.shape, low=-1, high=1)
-    longest = 3 * LONGEST_PATIENCE
+    longest = 3 * MAX_PATIENCE
     waited = tt.state("waits", step.shape, low=0, high=longest)
     upward = tt.state("pushed up", step.shape, low=0, high=1)
     learned = tt.state("patience", step.shape, low=0, high=longest)  # zero until the reading first changes

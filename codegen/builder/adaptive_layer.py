@@ -14,7 +14,7 @@ from ..ir.curves import CURVE
 from ..ir.entries import Entry, Signal, rewrite
 from ..ir.graph import Array, Interval, Node, schedule, users_of
 from ..ir.program import Program
-from ..ranges.calibration import LEARNED_SHARE, Calibration
+from ..ranges.calibration import LEARNED_FRACTION, Calibration
 from .value import Value, declare
 
 DEFAULT_REACH = 4.0  # an output with no declared range may move this many times as far as it does now
@@ -45,7 +45,7 @@ class AdaptiveLayer:
     @property
     def scaled_for(self) -> Array:
         """The change of all the weights at once that the values after the layer have room for."""
-        return LEARNED_SHARE * self.weights.range.radius
+        return LEARNED_FRACTION * self.weights.range.radius
 
     def __call__(self, features: Value) -> Value:
         rows, columns = self.initial.shape

@@ -20,7 +20,7 @@ from ..ir.program import Program
 
 Operand: TypeAlias = "Value | ArrayLike"
 Outputs: TypeAlias = "Mapping[str, Value] | Mapping[Signal, Value] | Mapping[str | Signal, Value]"
-MOST_UNROLLED_ROWS = 2
+MAX_UNROLLED_ROWS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -367,6 +367,6 @@ def loop(
 
 
 def map_rows(function: Callable[[Value], Value], x: Value) -> Value:
-    if len(x) <= MOST_UNROLLED_ROWS or op.is_constant(x.node):
+    if len(x) <= MAX_UNROLLED_ROWS or op.is_constant(x.node):
         return stack([function(x[k]) for k in range(len(x))])
     return loop(len(x), lambda turn, _: ([], [function(turn.rows(x))]))[1][0]

@@ -14,7 +14,7 @@ from ..lir.statements import Buffer, Expr, Function, Ref
 from .text import linear_text, number
 from .translation_unit import Unit
 
-LONGEST_EXPRESSION = 72  # characters, before a part gets a line of its own
+MAX_EXPRESSION = 72  # characters, before a part gets a line of its own
 
 
 class Scope:
@@ -91,7 +91,7 @@ class ElementPrinter:
             text = self._leaf(expr) if expr.op not in SCALARS else self._instruction(expr) or self._operation(expr)
             effect = expr.op in SCALARS and SCALARS[expr.op].raises
             shared = self._uses[expr] > 1 and expr.op != "literal"
-            if (effect or shared or len(text) > LONGEST_EXPRESSION) and not text.isidentifier():
+            if (effect or shared or len(text) > MAX_EXPRESSION) and not text.isidentifier():
                 name = f"v{len(self.lines)}"
                 self.lines.append(f"const {'float' if expr.real else 'int32_t'} {name} = {text};")
                 text = name

@@ -12,7 +12,7 @@ from .functions import FunctionPrinter, signature
 from .text import C_TYPES, comment
 from .translation_unit import Unit
 
-MOST_AVR_TABLE_BYTES = 60_000  # its pointers reach 64 KB, which vectors and other tables share
+MAX_AVR_TABLE_BYTES = 60_000  # its pointers reach 64 KB, which vectors and other tables share
 CODING = "physical value = resolution * code + offset."
 
 
@@ -30,7 +30,7 @@ def emit(lowered: Lowered, name: str, model_hash: str = "", release: str | None 
         helpers=unit.helpers,
         kernels=[text for _, text in (*sorted(unit.step_macros.items()), *unit.layer_kernels.values())],
         tables=list(unit.tables.values()),
-        fits_avr=sum(len(content) for _, content in unit.tables) <= MOST_AVR_TABLE_BYTES and unit.longest_loop < 2**15,
+        fits_avr=sum(len(content) for _, content in unit.tables) <= MAX_AVR_TABLE_BYTES and unit.longest_loop < 2**15,
         functions=unit.functions,
     )
     return {

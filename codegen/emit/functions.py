@@ -32,7 +32,7 @@ from .learning import bank_lines, kalman_call, no_sample, transfer_lines
 from .text import C_TYPES, comment, indented
 from .translation_unit import Unit
 
-MOST_PAIRED_CHECKS = 128  # inputs; each pair takes 12 bytes of code
+MAX_PAIRED_CHECKS = 128  # inputs; each pair takes 12 bytes of code
 UNROLLED_OPERATIONS = 48  # in one iteration of a loop over elements
 FEWEST_UNROLLED_IN_LEARNING = 8  # elements; a learner's many short loops take little of its time, and most of its code
 _INLINED = Require | Unfrozen | Publish | Acquire | KalmanUpdate | KalmanPredict
@@ -166,7 +166,7 @@ class FunctionPrinter:
     def _require(self, samples: Ref) -> list[str]:
         array, dtype = self.scope.array(samples.buffer)[0], samples.buffer.dtype
         refuse = [f"return {self.prefix.upper()}_INVALID_INPUT;"]
-        if dtype == "int16" and self.unit.target.has_dsp and 4 <= samples.size <= MOST_PAIRED_CHECKS:
+        if dtype == "int16" and self.unit.target.has_dsp and 4 <= samples.size <= MAX_PAIRED_CHECKS:
             checks = [f"{self.unit.macro('VALID_PAIR')}(valid, {array}, {k});" for k in range(samples.size // 2)]
             last = f" || ({array}[{samples.size - 1}] == INT16_MIN)" * (samples.size % 2)
             test = f"(valid != UINT32_MAX){last}" if last else "valid != UINT32_MAX"

@@ -15,7 +15,7 @@ from .expressions import Scope
 from .text import C_TYPES, number
 from .translation_unit import Unit
 
-MOST_UNROLLED_UNKNOWNS = 12
+MAX_UNROLLED_UNKNOWNS = 12
 
 
 def no_sample(sample: str, dtype: str) -> str:
@@ -32,7 +32,7 @@ def kalman_call(scope: Scope, call: KalmanUpdate | KalmanPredict) -> str:
     unit, settings, scaling = scope.unit, call.settings, call.scaling
     kind, arithmetic = "update" if isinstance(call, KalmanUpdate) else "predict", "fixed" if scaling else "float"
     name = unit.name("kalman", kind)
-    small = settings.size <= MOST_UNROLLED_UNKNOWNS and not unit.lowered.compact
+    small = settings.size <= MAX_UNROLLED_UNKNOWNS and not unit.lowered.compact
     values: dict[str, Any] = {"name": name, "settings": settings, "scaling": scaling, "small": small}
     values |= {"layout": layout, "fixed": fixed, "floating": floating, "real": partial(number, real=True)}
     values |= dict.fromkeys(["pattern", "blocks", "skipped", "boundaries"], "")

@@ -15,8 +15,8 @@ import numpy as np
 from ..ir.graph import Array
 
 SEED_MULTIPLIER, SEED_INCREMENT, SEED_BITS = 1664525, 1013904223, 24  # few enough bits to keep in a float32
-MOST_HALVINGS = 24
-UNKNOWNS_PER_PHASE, MOST_PHASES = 24, 4
+MAX_HALVINGS = 24
+UNKNOWNS_PER_PHASE, MAX_PHASES = 24, 4
 
 
 def triangle(size: int) -> int:
@@ -40,7 +40,7 @@ def random_signs(seed: int, count: int) -> tuple[Array, int]:
 
 def halvings(squares: float, most: float) -> int:
     """How often a vector must be halved for its sum of squares to be at most so much."""
-    return sum(squares > most * 4**k for k in range(MOST_HALVINGS))
+    return sum(squares > most * 4**k for k in range(MAX_HALVINGS))
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Measurement:
 
     @property
     def phases(self) -> int:
-        return min(max(max(self.blocks) // UNKNOWNS_PER_PHASE, 1), MOST_PHASES)
+        return min(max(max(self.blocks) // UNKNOWNS_PER_PHASE, 1), MAX_PHASES)
 
     @property
     def round_variance(self) -> float:

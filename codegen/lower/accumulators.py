@@ -8,7 +8,7 @@ from ..ir.graph import Array, Interval, Node
 from ..lir.expressions import INT32_MAX, apply, load, shifted
 from ..lir.statements import Expr
 from .base import Lowering
-from .formats import WIDE_BITS, Coded, Want
+from .formats import WIDE_BITS, FormatRequest, Quantised
 from .weighted_sums import Linear, Scaled, Summand, accumulate, finest_step
 
 INCREMENT_BITS = 30
@@ -32,7 +32,7 @@ def fixed_sum(lowering: Lowering, node: Node, increment: Linear, scale: Array) -
         lowering.writer.store(lowering.layer(node), remainder, code)
         code = shifted(load(remainder, code.range), finer)
     for term, factor in zip(terms, node.data, strict=True):
-        code = apply("add", code, apply("multiply", lowering.hold(term, Want(WIDE_BITS)).code, factor))
+        code = apply("add", code, apply("multiply", lowering.hold(term, FormatRequest(WIDE_BITS)).code, factor))
     return code
 
 
@@ -46,7 +46,7 @@ def _from_zero(summand: Summand) -> Summand:
     drop = int(np.any(code.range.magnitude + np.abs(steps) > INT32_MAX))
     moved = apply("subtract", shifted(code, drop), np.floor(-steps / 2**drop))
     rest = np.where(steps == 0, offset, 0)
-    return Scaled(Coded(moved, scale * 2**drop, rest), summand.coefficient, True, summand.op)
+    return Scaled(Quantised(moved, scale * 2**drop, rest), summand.coefficient, True, summand.op)
 
 
 def float_sum(lowering: Lowering, node: Node, increment: Expr, *values: Expr) -> Expr:

@@ -18,7 +18,7 @@ from ..lir.expressions import load
 from ..lir.statements import Expr, Ref
 from .branches import Branches
 from .context import Context
-from .formats import Coded, Format, Want
+from .formats import Format, FormatRequest, Quantised
 from .function_builder import Writer
 
 
@@ -28,8 +28,8 @@ class Lowering(ABC):
         self.optional: Ref | None = None  # the arguments that may be missing
         self.layer = context.analysis.layers.of
         self.stages: Mapping[Node, str] = {}  # of a learner's or a filter's nodes, in order
-        self.held: dict[Node, Coded] = {}
-        self.arriving: dict[Node, Coded] = {}  # arguments and states that need work before they can be used
+        self.held: dict[Node, Quantised] = {}
+        self.arriving: dict[Node, Quantised] = {}  # arguments and states that need work before they can be used
         self.kept_as: dict[Node, Format] = {}  # the updates of states and of loops
         self._nodes = schedule(roots)
         self.users = users_of(self._nodes)
@@ -38,15 +38,15 @@ class Lowering(ABC):
         self.in_place: set[Node] = set()  # updates that write one row of their state, and are never held
 
     @abstractmethod
-    def admit(self, node: Node, coded: Coded, limits: Interval | None = None) -> None:
+    def admit(self, node: Node, coded: Quantised, limits: Interval | None = None) -> None:
         """Take in an argument or a state, which may be held in other arithmetic or lie outside its limits."""
 
     @abstractmethod
-    def compute(self, node: Node, want: Want) -> Coded:
+    def compute(self, node: Node, want: FormatRequest) -> Quantised:
         """An arithmetic node as an expression of its operands."""
 
     @abstractmethod
-    def fit(self, coded: Coded, node: Node, want: Want) -> Coded:
+    def fit(self, coded: Quantised, node: Node, want: FormatRequest) -> Quantised:
         """The node's value, from codes that were made without regard to this user."""
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Lowering(ABC):
         """The node's codes in a settled format, saturated."""
 
     @abstractmethod
-    def want_of(self, node: Node) -> Want:
+    def want_of(self, node: Node) -> FormatRequest:
         """What would suit all the users of a node."""
 
     @abstractmethod
@@ -68,12 +68,12 @@ class Lowering(ABC):
     def limits(self, node: Node) -> Interval:
         return self.context.analysis.calibration.range_of(node)
 
-    def value(self, node: Node, want: Want) -> Coded:
+    def value(self, node: Node, want: FormatRequest) -> Quantised:
         if node in self.held or node.operation in (op.TAKE, op.CONCAT):
             return self.fit(self.hold(node, want), node, want)
         return self.compute(node, want)
 
-    def hold(self, node: Node, want: Want) -> Coded:
+    def hold(self, node: Node, want: FormatRequest) -> Quantised:
         """The node as a plain read of memory. If it is there already, it stays as it is."""
         if node in self.held:
             return self.held[node]
@@ -84,15 +84,15 @@ class Lowering(ABC):
         coded = self.compute(node, want)
         return coded if coded.ref else self.stored(node, coded, want.dtype)
 
-    def stored(self, node: Node, coded: Coded, dtype: str) -> Coded:
+    def stored(self, node: Node, coded: Quantised, dtype: str) -> Quantised:
         return coded._replace(code=self.writer.spill(self.layer(node), coded.code, dtype))
 
-    def in_a_row(self, node: Node, coded: Coded, dtype: str) -> Coded:
+    def in_a_row(self, node: Node, coded: Quantised, dtype: str) -> Quantised:
         """As a kernel reads it: consecutive elements of the given type."""
         ready = coded.ref and coded.ref.contiguous and coded.ref.buffer.dtype == dtype
         return coded if ready else self.stored(node, coded, dtype)
 
-    def _concatenate(self, node: Node, want: Want) -> Coded:
+    def _concatenate(self, node: Node, want: FormatRequest) -> Quantised:
         pieces = [self.value(piece, want) for piece in node.operands]
         codes = [piece.code for piece in pieces]
         ref = self.writer.scratch("float32" if codes[0].real else want.dtype, node.size)
@@ -100,4 +100,4 @@ class Lowering(ABC):
             self.writer.store(self.layer(piece if piece.operands else node), ref.at(span), code)
         bounds = codes[0].bounds and Interval(*np.hstack([code.range for code in codes]))
         code = load(ref, bounds).off_by(np.hstack([np.broadcast_to(code.error, code.size) for code in codes]))
-        return Coded(code, np.hstack([p.scale for p in pieces]), np.hstack([p.offset for p in pieces]))
+        return Quantised(code, np.hstack([p.scale for p in pieces]), np.hstack([p.offset for p in pieces]))

@@ -19,7 +19,7 @@ from . import indexed, interface, learner_state
 from .context import Analysis, Context
 from .fixed import NARROW, WIDE, FixedLowering
 from .floating import FloatLowering
-from .formats import HEADROOM, Coded, Format, Want
+from .formats import HEADROOM, Format, FormatRequest, Quantised
 from .function_builder import Writer
 from .shared_state import Sharing, acquiring
 from .walk import Walk
@@ -192,24 +192,24 @@ class _Assembler:
         error = np.hstack([interface.decoded_error(piece) for piece in pieces])
         return replace(interface.port(list(entry.outputs), held, values), error=error), writes
 
-    def _output(self, lowering: Walk, signal: Signal, node: Node, dtype: str) -> Coded:
+    def _output(self, lowering: Walk, signal: Signal, node: Node, dtype: str) -> Quantised:
         if dtype == "float32":
-            return Coded.plain(lowering.convert(node, Format.real(node.size, signal.range, declared=True)))
+            return Quantised.plain(lowering.convert(node, Format.real(node.size, signal.range, declared=True)))
         # With no offset zero has a code, and a layer's bias puts it there for nothing.
         from_zero = node.operation is DENSE and not signal.range and self.limits(node).holds(0).all()
-        want = Want((WIDE if dtype == "int32" else NARROW).bits, centred=not from_zero)
+        want = FormatRequest((WIDE if dtype == "int32" else NARROW).bits, centred=not from_zero)
         if signal.range:
             held = Format.integer(signal.range, want, declared=True)
             if lowering.adapts and dtype == "int32":
                 held = learner_state.state_format(replace(signal, role="estimate"), dtype)
             return interface.with_exact_zero(
-                Coded(lowering.convert(node, held), held.scale, held.offset), signal.range, dtype
+                Quantised(lowering.convert(node, held), held.scale, held.offset), signal.range, dtype
             )
         code, scale, offset = lowering.value(node, want)
         # Resolutions are positive, and no output is ever the code for "no valid sample".
         valid = apply("multiply", apply("maximum", code, -np.iinfo(dtype).max), np.where(scale < 0, -1, 1))
         return interface.with_exact_zero(
-            Coded(valid.off_by(code.error + 1), np.abs(scale), offset), self.limits(node), dtype
+            Quantised(valid.off_by(code.error + 1), np.abs(scale), offset), self.limits(node), dtype
         )
 
     def _publish(self) -> Publish:
@@ -241,7 +241,7 @@ class _Assembler:
         return writer.finish([])
 
 
-def _flagged_outside(argument: Coded, limits: Interval) -> Expr:
+def _flagged_outside(argument: Quantised, limits: Interval) -> Expr:
     """A saturation that is there for its status bit alone."""
     low, high = (np.array(limits) - argument.offset) / np.where(argument.scale == 0, np.inf, argument.scale)
     if not argument.code.real:

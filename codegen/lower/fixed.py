@@ -17,7 +17,7 @@ from ..passes.linear_forms import CHOICES
 from ..passes.partition import OUTPUTS
 from . import fixed_curves
 from .accumulators import fixed_sum
-from .formats import NARROW_BITS, SMALLEST_SCALE, WIDE_BITS, Coded, Format, Want, grid
+from .formats import NARROW_BITS, SMALLEST_SCALE, WIDE_BITS, Format, FormatRequest, Quantised, grid
 from .matmul import summed_products
 from .walk import Walk
 from .weighted_sums import CAPACITY, FixedLayer, LearnedLayer, Linear, Scaled, Summand, accumulate
@@ -26,7 +26,7 @@ LAYERS = (op.DENSE, op.LEARNED_DENSE)
 WIDEST_TABLED_RECTIFIER = 8.0
 SHORTEST_FACTORED_TABLE = 256  # entries; a shorter one is worth the second product that it saves
 SHARED_SCALE_RATIO = 16  # which costs an element 4 of its 30 bits at most
-NARROW, WIDE = Want(NARROW_BITS), Want(WIDE_BITS, slack=1)
+NARROW, WIDE = FormatRequest(NARROW_BITS), FormatRequest(WIDE_BITS, slack=1)
 
 
 class FixedLowering(Walk):
@@ -56,7 +56,7 @@ class FixedLowering(Walk):
     def _must_hold(self, node: Node) -> bool:
         return super()._must_hold(node) or (self._in_loop(node) and node.operation in (ACCUMULATE, *CHOICES))
 
-    def _keep(self, node: Node) -> Coded:
+    def _keep(self, node: Node) -> Quantised:
         """What goes round an accumulator's loop stays on its scale, and so is never rounded."""
         if not self._in_loop(node):
             return super()._keep(node)
@@ -67,9 +67,9 @@ class FixedLowering(Walk):
             code = fixed_sum(self, node, self._linear(node.operands[0], np.ones(node.size), wide=True), scale)
         else:
             code, _ = self._at(node, scale, nothing, flexible=False)
-        return self.stored(node, Coded(apply("saturate", code, -top, top), scale, nothing), "int32")
+        return self.stored(node, Quantised(apply("saturate", code, -top, top), scale, nothing), "int32")
 
-    def _concatenate(self, node: Node, want: Want) -> Coded:
+    def _concatenate(self, node: Node, want: FormatRequest) -> Quantised:
         """A learned layer's inputs and its bias's one get one scale, so that their products need only one a row."""
         values = self.limits(node)
         if not (self._learns and op.is_constant(node.operands[-1], 1)) or np.ptp(values.magnitude):
@@ -83,7 +83,7 @@ class FixedLowering(Walk):
     def is_integer(self, node: Node) -> bool:
         return node in self.context.analysis.integers
 
-    def admit(self, node: Node, coded: Coded, limits: Interval | None = None) -> None:
+    def admit(self, node: Node, coded: Quantised, limits: Interval | None = None) -> None:
         # With an FPU, learners and filters keep their state in floats. A learned layer has its own copy in integers.
         converted = coded.code.real and any(user.operation is not op.LEARNED_DENSE for user in self.users[node])
         (self.arriving if converted else self.held)[node] = coded
@@ -95,17 +95,17 @@ class FixedLowering(Walk):
             return Format("int32", scale[: len(ones)], 0 * ones, Interval(-top * ones, top * ones))
         return Format.integer(values, WIDE if self.is_wide(like) else NARROW, self.is_integer(node))
 
-    def want_of(self, node: Node) -> Want:
+    def want_of(self, node: Node) -> FormatRequest:
         wants = list(self._wishes(node)) or [NARROW]
         if any(want.bits > NARROW_BITS for want in wants):
             return WIDE._replace(centred=all(want.centred for want in wants))
         return (
             wants[0]
             if len(set(wants)) == 1
-            else Want(min(max(want.bits for want in wants), min(want.bits + want.slack for want in wants)))
+            else FormatRequest(min(max(want.bits for want in wants), min(want.bits + want.slack for want in wants)))
         )
 
-    def _wishes(self, node: Node) -> Iterator[Want]:
+    def _wishes(self, node: Node) -> Iterator[FormatRequest]:
         if self.root_uses[node]:
             yield WIDE if self.is_wide(node) or self.context.dtype(OUTPUTS) == "int32" else NARROW
         for user in self.users[node]:
@@ -118,7 +118,7 @@ class FixedLowering(Walk):
             else:
                 yield WIDE if self.is_wide(user) else NARROW
 
-    def _layer_want(self, node: Node) -> Want:
+    def _layer_want(self, node: Node) -> FormatRequest:
         """Split the accumulator's 31 bits between inputs and weights so that their rounding costs least."""
         if self.is_wide(node):
             return WIDE._replace(centred=True)
@@ -130,9 +130,9 @@ class FixedLowering(Walk):
         unexplained = np.linalg.norm(self.context.analysis.rounder(node).unexplained / extent)
         error = np.hypot(step * unexplained * codes, np.linalg.norm(typical, axis=1) / codes) + SMALLEST_SCALE
         bits = 8 + int(np.argmin(np.log(error).sum(axis=1)))
-        return Want(bits, centred=True, slack=min(3, NARROW_BITS - bits))
+        return FormatRequest(bits, centred=True, slack=min(3, NARROW_BITS - bits))
 
-    def fit(self, coded: Coded, node: Node, want: Want) -> Coded:
+    def fit(self, coded: Quantised, node: Node, want: FormatRequest) -> Quantised:
         if coded.bits().max() <= want.bits + want.slack:
             return coded
         narrowed = coded.narrowed(want.bits, keep_offset=not want.centred)
@@ -141,7 +141,7 @@ class FixedLowering(Walk):
             return narrowed
         wide = coded.bits().max() > 16
         code, scale = accumulate([Scaled(coded, np.ones(node.size), wide)], -offset, scale, not self.is_integer(node))
-        return Coded(_saturated(code, want.bits), scale, offset)
+        return Quantised(_saturated(code, want.bits), scale, offset)
 
     def convert(self, node: Node, into: Format) -> Expr:
         assert into.limits
@@ -151,23 +151,23 @@ class FixedLowering(Walk):
             return into.confine(code, slack) if self.adapts else confined(code, *into.limits, slack)
         return apply("saturate", code, *into.limits)
 
-    def compute(self, node: Node, want: Want) -> Coded:
+    def compute(self, node: Node, want: FormatRequest) -> Quantised:
         operation = node.operation
         if node in self.arriving:
             scale, offset = grid(self.limits(node), want)
             steps = apply("multiply", apply("subtract", self.arriving[node].code, offset), 1 / scale)
-            return Coded(rounded(steps, -(2**want.bits), 2**want.bits - 1), scale, offset)
+            return Quantised(rounded(steps, -(2**want.bits), 2**want.bits - 1), scale, offset)
         if operation is op.CONSTANT:
-            return Coded(literal(0, node.size), np.zeros(node.size), node.data)
+            return Quantised(literal(0, node.size), np.zeros(node.size), node.data)
         if _is_affine(node) and not self.is_integer(node):
             inner, number = self.value(node.operands[0], want), node.operands[1].data
             if operation is op.ADD:
                 return inner._replace(offset=inner.offset + number)
-            return Coded(inner.code, inner.scale * number, inner.offset * number)
+            return Quantised(inner.code, inner.scale * number, inner.offset * number)
         if operation is CURVE:
             return self._curve(node, want)
         if operation.jumps:
-            return Coded.plain(self._compare(node))
+            return Quantised.plain(self._compare(node))
         if operation in (op.ROW_SUM, op.ROW_MAX):
             return self.fit(self._row_sum(node) if operation is op.ROW_SUM else self._row_max(node), node, want)
         values = self.limits(node)
@@ -179,7 +179,7 @@ class FixedLowering(Walk):
             values = Interval(0 * values.low, values.high)  # with no offset, a rectifier is one instruction
         scale, offset = grid(values, want, self.is_integer(node))
         code, scale = self._at(node, scale, offset, flexible=not self.is_integer(node))
-        return Coded(_saturated(code, want.bits), scale, offset)
+        return Quantised(_saturated(code, want.bits), scale, offset)
 
     def _at(self, node: Node, scale: Array, offset: Array, flexible: bool, wide: bool = False) -> tuple[Expr, Array]:
         """The node's codes at this offset and scale, not yet saturated. A flexible scale may come back coarser."""
@@ -207,7 +207,7 @@ class FixedLowering(Walk):
         if operation is op.MULTIPLY and _is_affine(node):
             scale, offset = grid(self.limits(node).merged_rows(1).tiled(node.size), WIDE)
             code, _ = self._at(node, scale, offset, flexible=False)
-            return Linear([Scaled(Coded(code, scale, offset), coefficient, wide, self.high_word)], nothing)
+            return Linear([Scaled(Quantised(code, scale, offset), coefficient, wide, self.high_word)], nothing)
         if operation is op.MULTIPLY:
             return self._product(node, coefficient, wide)
         if operation in LAYERS:
@@ -239,13 +239,15 @@ class FixedLowering(Walk):
         a = self.value(first, WIDE if wide or self._is_open_sum(first) else NARROW)
         b = self.value(second, WIDE if wide else NARROW)
         if a.bits().max() + b.bits().max() <= 30:
-            product = Coded(apply("multiply", a.code, b.code), a.scale * b.scale, np.zeros(node.size))
+            product = Quantised(apply("multiply", a.code, b.code), a.scale * b.scale, np.zeros(node.size))
         elif not wide:
             x, y = a.filled(30, slack=4), b.filled(NARROW_BITS, slack=4)
-            product = Coded(apply("multiply_half", x.code, y.code), x.scale * y.scale * 2.0**16, np.zeros(node.size))
+            product = Quantised(
+                apply("multiply_half", x.code, y.code), x.scale * y.scale * 2.0**16, np.zeros(node.size)
+            )
         else:
             x, y = a.filled(31, slack=1), b.filled(31, slack=1)
-            product = Coded(apply(self.high_word, x.code, y.code), x.scale * y.scale * 2.0**32, np.zeros(node.size))
+            product = Quantised(apply(self.high_word, x.code, y.code), x.scale * y.scale * 2.0**32, np.zeros(node.size))
         terms = [
             (product, np.ones(node.size)),
             (a._replace(offset=product.offset), b.offset),
@@ -276,7 +278,7 @@ class FixedLowering(Walk):
         difference, _ = accumulate(left.summands + right.summands, left.constant + right.constant, scale, False)
         return apply(node.operation.name, difference, 0)
 
-    def _row_sum(self, node: Node) -> Coded:
+    def _row_sum(self, node: Node) -> Quantised:
         x = node.operands[0]
         width = x.size // node.size
         wide = self.is_wide(node) or width > 4
@@ -293,24 +295,28 @@ class FixedLowering(Walk):
         self.writer.store(self.layer(node), ref, code, "add")
         magnitude = code.range.magnitude.reshape(-1, width).sum(axis=1)
         offset = term.constant.reshape(-1, width).sum(axis=1)
-        coded = Coded(load(ref, Interval(-magnitude, magnitude)), step, offset)
+        coded = Quantised(load(ref, Interval(-magnitude, magnitude)), step, offset)
         if not self.is_integer(node):
             return coded
-        return Coded.plain(
+        return Quantised.plain(
             accumulate([Scaled(coded, np.ones(node.size), True)], 0 * step, np.ones(node.size), False)[0]
         )
 
-    def _row_max(self, node: Node) -> Coded:
+    def _row_max(self, node: Node) -> Quantised:
         x = node.operands[0]
         width = x.size // node.size
         low, high = (side.reshape(-1, width) for side in self.limits(x))
-        scale, offset = grid(Interval(low.min(axis=1), high.max(axis=1)), Want(WIDE_BITS - 2), self.is_integer(node))
+        scale, offset = grid(
+            Interval(low.min(axis=1), high.max(axis=1)), FormatRequest(WIDE_BITS - 2), self.is_integer(node)
+        )
         code, _ = self._at(x, np.repeat(scale, width), np.repeat(offset, width), flexible=False)
         ref = self.writer.scratch("int32", node.size)
         self.writer.store(self.layer(node), ref, code, "maximum")
-        return Coded(load(ref, Interval(*(side.reshape(-1, width).max(axis=1) for side in code.range))), scale, offset)
+        return Quantised(
+            load(ref, Interval(*(side.reshape(-1, width).max(axis=1) for side in code.range))), scale, offset
+        )
 
-    def _curve(self, node: Node, want: Want) -> Coded:
+    def _curve(self, node: Node, want: FormatRequest) -> Quantised:
         curve, x, wide = node.data, node.operands[0], self.is_wide(node)
         domain = self.context.analysis.calibration.domains[node]
         if curve.rectifies and domain.magnitude.max() > WIDEST_TABLED_RECTIFIER:
@@ -330,11 +336,11 @@ class FixedLowering(Walk):
         )
         return self.fit(coded._replace(scale=coded.scale * sign), node, want)
 
-    def _rectifier(self, node: Node, want: Want) -> Coded:
+    def _rectifier(self, node: Node, want: FormatRequest) -> Quantised:
         """One table of a widely ranging layer would drown its quiet neurons, so only the bend is tabled."""
         domain, wide = self.context.analysis.calibration.domains[node], self.is_wide(node)
         ones, zeros = np.ones(node.size), np.zeros(node.size)
-        x = Coded(*self._at(node.operands[0], (domain.magnitude + 1) / 2**29, zeros, True, wide), zeros)
+        x = Quantised(*self._at(node.operands[0], (domain.magnitude + 1) / 2**29, zeros, True, wide), zeros)
         bend = fixed_curves.tabled(
             self.context,
             node.data.bend,
@@ -346,7 +352,7 @@ class FixedLowering(Walk):
         terms = [Scaled(x._replace(code=apply("maximum", x.code, 0)), ones, True), Scaled(bend, ones, True)]
         scale, offset = grid(self.limits(node), want)
         code, scale = accumulate(terms, -offset, scale, flexible=True)
-        return Coded(_saturated(code, want.bits), scale, offset)
+        return Quantised(_saturated(code, want.bits), scale, offset)
 
 
 def _weight_sizes(layer: Node) -> list[Array]:

@@ -11,7 +11,7 @@ from ..ir.graph import Array, Interval
 from ..lir.expressions import INT32_MAX, apply, confined, lookup, shifted
 from ..lir.statements import Expr
 from .context import Context
-from .formats import HEADROOM, SMALLEST_SCALE, Coded
+from .formats import HEADROOM, SMALLEST_SCALE, Quantised
 from .lookup_tables import CUBIC, LINEAR, Table, mantissa_table, tabulate
 
 Argument = Callable[[Array, Array], Expr]  # the argument's codes at a given scale and offset
@@ -20,7 +20,7 @@ POSITION_BITS = 30
 
 def tabled(
     context: Context, curve: Curve, argument: Argument, domain: Interval, results: Interval, wide: bool
-) -> Coded:
+) -> Quantised:
     table = tabulate(curve, domain, results, CUBIC if wide or curve.period else LINEAR)
     size = len(domain.low)
     half = table.segments // 2
@@ -66,7 +66,7 @@ def _linear_scale(table: Table, offset: float) -> float:
     return max(float(np.abs(ends).max()) / (INT32_MAX - 2**18), SMALLEST_SCALE)
 
 
-def _line(context: Context, table: Table, offset: float, row: Expr, position: Expr, fraction_bits: int) -> Coded:
+def _line(context: Context, table: Table, offset: float, row: Expr, position: Expr, fraction_bits: int) -> Quantised:
     """One word holds a segment: its low bits are the slope, and the whole word is its line's value at position 0."""
     scale, (starts, rises) = _linear_scale(table, offset), table.coefficients().T
     slopes = np.rint(rises / scale / 2**fraction_bits).astype(np.int64)
@@ -78,10 +78,10 @@ def _line(context: Context, table: Table, offset: float, row: Expr, position: Ex
     (word,) = lookup(context.constant(table.curve.name, "int32", words), row)
     slope = apply("low_half", word) if mask == 0xFFFF else apply("and", word, mask)
     code = apply("line", word, slope, position, within=Interval(ends.min(), ends.max()))
-    return Coded(code, np.full(code.size, scale), np.full(code.size, offset))
+    return Quantised(code, np.full(code.size, scale), np.full(code.size, offset))
 
 
-def _cubic(context: Context, table: Table, offset: float, row: Expr, fraction: Expr, fraction_bits: int) -> Coded:
+def _cubic(context: Context, table: Table, offset: float, row: Expr, fraction: Expr, fraction_bits: int) -> Quantised:
     coefficients = table.coefficients(origin=0.5) - [offset, 0, 0, 0]
     largest = np.abs(coefficients).max(axis=0)
     magnitude = max(float(largest[k:] @ 0.5 ** np.arange(4 - k)) for k in range(4))
@@ -91,10 +91,10 @@ def _cubic(context: Context, table: Table, offset: float, row: Expr, fraction: E
     *lower, code = lookup(stored, row, 4)
     for coefficient in reversed(lower):
         code = apply("add", apply("multiply_high", code, centred), coefficient)
-    return Coded(code, np.full(code.size, scale), np.full(code.size, offset))
+    return Quantised(code, np.full(code.size, scale), np.full(code.size, offset))
 
 
-def by_exponent(context: Context, curve: Curve, argument: Argument, domain: Interval) -> Coded:
+def by_exponent(context: Context, curve: Curve, argument: Argument, domain: Interval) -> Quantised:
     """A power or the logarithm of a positive argument: f(m 2^e) from a table on m and a table on e."""
     top = 2**POSITION_BITS
     scale = np.maximum(domain.high * HEADROOM / top, SMALLEST_SCALE)
@@ -111,9 +111,9 @@ def by_exponent(context: Context, curve: Curve, argument: Argument, domain: Inte
     if not curve.exponent:
         coarse = result.narrowed(24)
         code = apply("subtract", coarse.code, apply("multiply", octave, np.rint(np.log(2) / coarse.scale)))
-        return Coded(code, coarse.scale, coarse.offset + np.log(scale * top))
+        return Quantised(code, coarse.scale, coarse.offset + np.log(scale * top))
     reachable = np.minimum(np.arange(POSITION_BITS + 1), POSITION_BITS + 1 - int(least.min()).bit_length())
     factors = curve.function(0.5**reachable)
     stored = context.constant(f"{curve.name} exponents", "int32", np.rint(factors / factors.max() * INT32_MAX))
     code = apply("multiply_high", apply("multiply", result.code, 2), lookup(stored, octave)[0])
-    return Coded(code, result.scale * curve.function(scale * top) * factors.max() * 2**31 / INT32_MAX, 0 * scale)
+    return Quantised(code, result.scale * curve.function(scale * top) * factors.max() * 2**31 / INT32_MAX, 0 * scale)

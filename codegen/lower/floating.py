@@ -12,34 +12,34 @@ from ..lir.statements import Expr
 from ..passes.accumulators import ACCUMULATE
 from .accumulators import float_sum
 from .context import split_weights
-from .formats import WIDE_BITS, Coded, Format, Want
+from .formats import WIDE_BITS, Format, FormatRequest, Quantised
 from .lookup_tables import FLOAT, Table, mantissa_table, one_period, tabulate
 from .walk import Walk
 
-ANY = Want(WIDE_BITS)
+ANY = FormatRequest(WIDE_BITS)
 SMALLEST_ARGUMENT = 2.0**-60  # of a power's largest; it limits the table of exponents
 
 
 class FloatLowering(Walk):
-    def want_of(self, node: Node) -> Want:
+    def want_of(self, node: Node) -> FormatRequest:
         return ANY
 
     def format_for(self, node: Node, values: Interval, like: Node) -> Format:
         return Format.real(len(values.low))
 
-    def fit(self, coded: Coded, node: Node, want: Want) -> Coded:
+    def fit(self, coded: Quantised, node: Node, want: FormatRequest) -> Quantised:
         return coded
 
     def real(self, node: Node) -> Expr:
         return self.value(node, ANY).code
 
-    def admit(self, node: Node, coded: Coded, limits: Interval | None = None) -> None:
+    def admit(self, node: Node, coded: Quantised, limits: Interval | None = None) -> None:
         code = coded.code
         if not code.real:
             code = decoded(coded)
         elif limits:
             code = apply("saturate", code, *limits)
-        self.arriving[node] = Coded.plain(code)
+        self.arriving[node] = Quantised.plain(code)
         if code.op == "load":
             self.held[node] = self.arriving[node]
 
@@ -54,8 +54,8 @@ class FloatLowering(Walk):
             return into.confine(value, slack) if self.adapts else confined(value, *into.limits, slack)
         return apply("saturate", value, into.limits.low - slack, into.limits.high + slack)
 
-    def compute(self, node: Node, want: Want) -> Coded:
-        return self.arriving[node] if node in self.arriving else Coded.plain(self._expression(node))
+    def compute(self, node: Node, want: FormatRequest) -> Quantised:
+        return self.arriving[node] if node in self.arriving else Quantised.plain(self._expression(node))
 
     def _expression(self, node: Node) -> Expr:
         operation, operands = node.operation, node.operands
@@ -186,7 +186,7 @@ class FloatLowering(Walk):
         return apply("multiply" if curve.exponent else "add", result, factor)
 
 
-def decoded(coded: Coded) -> Expr:
+def decoded(coded: Quantised) -> Expr:
     """Where zero has a code, the offset is rounded as that code's product is, so that the two cancel."""
     steps = coded.offset / np.where(coded.scale == 0, np.inf, coded.scale)
     has_zero = (coded.scale != 0) & (np.abs(steps - np.rint(steps)) < 1e-5) & (np.abs(steps) <= 2**31)

@@ -15,13 +15,13 @@ HEADROOM = 1.01  # so that rounding at a proved bound is not a saturation
 SMALLEST_SCALE = 1e-30
 
 
-class Coded(NamedTuple):
+class Quantised(NamedTuple):
     code: Expr
     scale: Array
     offset: Array
 
     @classmethod
-    def plain(cls, code: Expr) -> Coded:
+    def plain(cls, code: Expr) -> Quantised:
         return cls(code, np.ones(code.size), np.zeros(code.size))
 
     @property
@@ -34,17 +34,17 @@ class Coded(NamedTuple):
         """The proved bound in real units; infinite where there is none."""
         return np.asarray(np.where(self.scale == 0, 0, self.code.error) * np.abs(self.scale))
 
-    def at(self, positions: Array | slice) -> Coded:
+    def at(self, positions: Array | slice) -> Quantised:
         assert self.ref
         code = load(self.ref.at(positions), self.code.bounds and self.code.bounds.at(positions))
         code = code.off_by(np.broadcast_to(self.code.error, self.code.size)[positions])
-        return Coded(code, self.scale[positions], self.offset[positions])
+        return Quantised(code, self.scale[positions], self.offset[positions])
 
     def bits(self) -> Array:
         """How many bits each code needs, besides the sign."""
         return np.asarray(np.frexp(np.maximum(self.code.range.high, -self.code.range.low - 1))[1], np.int64)
 
-    def narrowed(self, bits: int, keep_offset: bool = False) -> Coded:
+    def narrowed(self, bits: int, keep_offset: bool = False) -> Quantised:
         """Drop low bits. Rounding down has a known mean, which goes into the offset for free."""
         drop = max(0, int(self.bits().max()) - bits)
         if drop == 0:
@@ -52,18 +52,20 @@ class Coded(NamedTuple):
         rounds = keep_offset and self.code.range.high.max() + (1 << drop - 1) < 1 << bits + drop
         code = shifted(apply("add", self.code, int(rounds) << drop - 1), drop).off_by(self.code.error / 2**drop + 1)
         centring = 0.0 if keep_offset else (2**drop - 1) / 2
-        return Coded(code, self.scale * 2**drop, self.offset + centring * self.scale)
+        return Quantised(code, self.scale * 2**drop, self.offset + centring * self.scale)
 
-    def filled(self, bits: int, slack: int) -> Coded:
+    def filled(self, bits: int, slack: int) -> Quantised:
         """Scale up codes that leave more than `slack` of the bits unused."""
         spare = np.maximum(bits - np.maximum(self.bits(), 1), 0)
         if spare.max() <= slack:
             return self
         gain = 1 << (spare if np.ptp(spare) > slack else spare.min())
-        return Coded(apply("multiply", self.code, gain).off_by(self.code.error * gain), self.scale / gain, self.offset)
+        return Quantised(
+            apply("multiply", self.code, gain).off_by(self.code.error * gain), self.scale / gain, self.offset
+        )
 
 
-class Want(NamedTuple):
+class FormatRequest(NamedTuple):
     """What the user of a value would like of its codes."""
 
     bits: int
@@ -90,7 +92,7 @@ class Format(NamedTuple):
         return cls("float32", np.ones(size), np.zeros(size), limits, declared)
 
     @classmethod
-    def integer(cls, values: Interval, want: Want, is_integer: bool = False, declared: bool = False) -> Format:
+    def integer(cls, values: Interval, want: FormatRequest, is_integer: bool = False, declared: bool = False) -> Format:
         scale, offset = grid(values, want, is_integer)
         # Integers cannot fill their type, and a sum would lose bits if it left room as if they did.
         spare = int(values.magnitude.max()).bit_length() + 4 if is_integer else want.bits
@@ -98,9 +100,9 @@ class Format(NamedTuple):
         limits = Interval(*np.rint((np.array(values) - offset) / scale)) if declared else Interval(-top - 1, top)
         return cls(want.dtype, scale, offset, limits, declared)
 
-    def load(self, ref: Ref) -> Coded:
+    def load(self, ref: Ref) -> Quantised:
         limits = self.limits if self.factory is None or not self.limits else self.limits.merged_rows(1)
-        return Coded(load(ref, limits), self.scale, self.offset)
+        return Quantised(load(ref, limits), self.scale, self.offset)
 
     def confine(self, code: Expr, slack: Array) -> Expr:
         """Held to the limits. Those about the factory values are worked out, and so need no tables of their own."""
@@ -120,7 +122,7 @@ class Format(NamedTuple):
         return self._replace(scale=np.resize(self.scale, size), offset=np.resize(self.offset, size), limits=limits)
 
 
-def grid(values: Interval, want: Want, is_integer: bool = False) -> tuple[Array, Array]:
+def grid(values: Interval, want: FormatRequest, is_integer: bool = False) -> tuple[Array, Array]:
     """The finest scale, and its offset, whose codes cover the values."""
     top = 2**want.bits - 1
     if is_integer and values.magnitude.max() <= top:

@@ -23,7 +23,7 @@ from ..lir.statements import (
     own_buffers,
 )
 
-MOST_FUSED_OPERATIONS = 26  # what follows a dense layer is written out for each row of a block
+MAX_FUSED_OPERATIONS = 26  # what follows a dense layer is written out for each row of a block
 
 
 class Writer:
@@ -42,7 +42,7 @@ class Writer:
             return
         parts = schedule([value])
         layers = [expr for expr in parts if expr.op == "accumulator"]
-        light = sum(bool(expr.operands) for expr in parts) <= MOST_FUSED_OPERATIONS
+        light = sum(bool(expr.operands) for expr in parts) <= MAX_FUSED_OPERATIONS
         fused = layers.pop() if layers and light and not reduce else None
         if layers:
             swapped = {expr: self.spill(label, expr) for expr in layers}

@@ -13,12 +13,12 @@ from ..ir.indexing import WITH_ROW, row_width
 from ..lir.expressions import load
 from ..lir.statements import Ref
 from .base import Lowering
-from .formats import Coded, Format
+from .formats import Format, Quantised
 
 INDEX = "chosen"  # the counter's name in C; nothing that it encloses has an index of its own
 
 
-def moving_view(lowering: Lowering, node: Node, visited: Array, counter: str) -> Coded:
+def moving_view(lowering: Lowering, node: Node, visited: Array, counter: str) -> Quantised:
     """Row `counter` of `visited`, as positions in the node's operand. These must be held alike, or it is copied."""
     source = node.operands[0]
     in_memory = source.operands[0] if source.operation is op.TAKE and source not in lowering.held else source
@@ -30,10 +30,12 @@ def moving_view(lowering: Lowering, node: Node, visited: Array, counter: str) ->
         coded = kept.load(_in_memory(lowering, source, kept))
     assert coded.ref
     bounds = coded.code.bounds and coded.code.bounds.at(visited.ravel()).merged_rows(node.size)
-    return Coded(load(_moving(coded.ref, visited, counter), bounds), coded.scale[visited[0]], coded.offset[visited[0]])
+    return Quantised(
+        load(_moving(coded.ref, visited, counter), bounds), coded.scale[visited[0]], coded.offset[visited[0]]
+    )
 
 
-def read_row(lowering: Lowering, node: Node) -> Coded:
+def read_row(lowering: Lowering, node: Node) -> Quantised:
     view = moving_view(lowering, node, _rows(node), INDEX)
     assert view.ref
     index, copy = index_of(lowering, node), lowering.writer.scratch(view.ref.buffer.dtype, node.size)
@@ -42,7 +44,7 @@ def read_row(lowering: Lowering, node: Node) -> Coded:
     return view._replace(code=load(copy, view.code.bounds))
 
 
-def write_row(lowering: Lowering, node: Node) -> Coded:
+def write_row(lowering: Lowering, node: Node) -> Quantised:
     """Into a copy of all the rows."""
     kept = _by_rows(lowering, node, row_width(node), node)
     copy = lowering.writer.scratch(kept.dtype, node.size)
@@ -71,7 +73,7 @@ def later_write(lowering: Lowering, node: Node, target: Ref, kept: Format) -> Ca
     return write
 
 
-def switch(lowering: Lowering, node: Node) -> Coded:
+def switch(lowering: Lowering, node: Node) -> Quantised:
     writer, kept = lowering.writer, lowering.format_for(node, lowering.limits(node), node)
     index, result = index_of(lowering, node), writer.scratch(kept.dtype, node.size)
     with writer.select(lowering.layer(node), index) as cases:
@@ -117,7 +119,7 @@ def _described(kept: Format) -> list[Array]:
     return [kept.scale, kept.offset, *(kept.limits or ())]
 
 
-def _moves_evenly(coded: Coded, visited: Array) -> bool:
+def _moves_evenly(coded: Quantised, visited: Array) -> bool:
     assert coded.ref
     steps = np.diff(coded.ref.positions[visited], axis=0)
     alike = all(np.all(values[visited] == values[visited[0]]) for values in (coded.scale, coded.offset))

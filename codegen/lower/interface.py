@@ -12,7 +12,7 @@ from ..lir.expressions import apply, literal, load, rounded
 from ..lir.interpreter import invalid_code
 from ..lir.statements import Buffer, Function, Port
 from .floating import decoded
-from .formats import Coded, Format
+from .formats import Format, Quantised
 from .function_builder import Writer
 
 FULL_SCALE = {"int16": 32767, "int32": 2**31 - 512}  # float32 can reach both exactly
@@ -48,10 +48,10 @@ def _through_zero(low: float, high: float, dtype: str) -> tuple[float, float]:
     return scale, -code * scale
 
 
-def with_exact_zero(output: Coded, values: Interval, dtype: str) -> Coded:
+def with_exact_zero(output: Quantised, values: Interval, dtype: str) -> Quantised:
     """The code that is nearest zero stands for zero, so that a command of nothing is nothing."""
 
-    def moved(coded: Coded) -> Array:
+    def moved(coded: Quantised) -> Array:
         steps = coded.offset / np.where(coded.scale == 0, np.inf, coded.scale)
         return np.where(values.holds(0), np.rint(steps) - steps, 0)
 
@@ -62,10 +62,10 @@ def with_exact_zero(output: Coded, values: Interval, dtype: str) -> Coded:
         gain = np.where(coarse, 2 ** (np.iinfo(dtype).bits - 1 - np.frexp(codes + 1)[1].astype(np.int64)), 1)
         room = np.iinfo(dtype).max // gain
         code = apply("multiply", apply("saturate", output.code, -room, room), gain)
-        output = Coded(code.off_by(output.code.error * gain), output.scale / gain, output.offset)
+        output = Quantised(code.off_by(output.code.error * gain), output.scale / gain, output.offset)
     shift = moved(output)
     offset = output.offset + shift * output.scale
-    return Coded(output.code.off_by(output.code.error + np.abs(shift)), output.scale, offset)
+    return Quantised(output.code.off_by(output.code.error + np.abs(shift)), output.scale, offset)
 
 
 def format_of(edge: Port) -> Format:
@@ -80,7 +80,7 @@ def encoding_error(edge: Port) -> Array:
     return np.asarray(0.5 + FULL_SCALE.get(edge.dtype, np.inf) * 2.0**-21 + ends)
 
 
-def decoded_error(output: Coded) -> Array:
+def decoded_error(output: Quantised) -> Array:
     """The output's proved bound, with the float32 arithmetic of decoding it."""
     if output.code.real:
         return np.full(output.code.size, np.inf)

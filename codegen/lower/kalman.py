@@ -11,12 +11,12 @@ from ..kalman import Transition
 from ..kalman.fixed import CORRECTION_BITS, ONE, Scaling
 from ..lir.statements import KalmanPredict, KalmanUpdate, Ref
 from .base import Lowering
-from .formats import HEADROOM, Coded, Format
+from .formats import HEADROOM, Format, Quantised
 
 FEWEST_TRANSITION_BITS = 12
 
 
-def lower_kalman(lowering: Lowering, node: Node) -> list[Coded | None]:
+def lower_kalman(lowering: Lowering, node: Node) -> list[Quantised | None]:
     """Gives the correction and the factors."""
     factors, jacobian, *innovations = node.operands
     settings, writer, label = node.data, lowering.writer, lowering.stages[node]

@@ -16,7 +16,7 @@ from .fixed import WIDE
 from .formats import Format
 from .function_builder import Writer
 
-MOST_RUNS = 8  # an initial value made of so few constant runs is written by loops, and needs no table
+MAX_RUNS = 8  # an initial value made of so few constant runs is written by loops, and needs no table
 LEARNED_ROLES = ("weights", "covariance", "learner")
 
 
@@ -57,7 +57,7 @@ def store_initial(writer: Writer, signal: Signal, ref: Ref, held: Format, zeroed
     if not real:
         codes = np.rint(((np.sqrt(codes) if signal.role == "covariance" else codes) - held.offset) / held.scale)
     runs = np.split(np.arange(signal.size), np.flatnonzero(np.diff(codes)) + 1)
-    if len(runs) > MOST_RUNS:
+    if len(runs) > MAX_RUNS:
         runs = [np.flatnonzero(codes) if 2 * np.count_nonzero(codes) < signal.size else np.arange(signal.size)]
     runs = [run for run in runs if codes[run].any()]
     if not zeroed and sum(map(len, runs)) < signal.size:

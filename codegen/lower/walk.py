@@ -16,18 +16,18 @@ from . import indexed
 from .base import Lowering
 from .branches import Path
 from .context import Context
-from .formats import Coded, Format
+from .formats import Format, Quantised
 from .function_builder import Writer
 from .kalman import lower_kalman
 
-LONGEST_CHAIN = 48  # of values that are not stored, which bounds both recursion and expression size
+MAX_CHAIN = 48  # of values that are not stored, which bounds both recursion and expression size
 
 
 class Walk(Lowering):
     def __init__(self, context: Context, writer: Writer, roots: Sequence[Node], adapts: bool = False) -> None:
         super().__init__(context, writer, roots, adapts)
         self._path: Path = ()
-        self._parts: dict[Node, list[Coded | None]] = {}
+        self._parts: dict[Node, list[Quantised | None]] = {}
         self._counters: dict[Loop, str] = {}
         self._chain: dict[Node, int] = {}
 
@@ -64,7 +64,7 @@ class Walk(Lowering):
             else:
                 self._chain[node] = 1 + max((self._chain.get(operand, 0) for operand in node.operands), default=0)
 
-    def _keep(self, node: Node) -> Coded:
+    def _keep(self, node: Node) -> Quantised:
         """A value that is about to be kept in a known format is made in that format, and so is rounded only once."""
         kept = self.kept_as.get(node)
         if (
@@ -74,7 +74,7 @@ class Walk(Lowering):
             or kept.dtype != self.want_of(node).dtype
         ):
             return self.hold(node, self.want_of(node))
-        return self.stored(node, Coded(self.convert(node, kept), kept.scale, kept.offset), kept.dtype)
+        return self.stored(node, Quantised(self.convert(node, kept), kept.scale, kept.offset), kept.dtype)
 
     def _must_hold(self, node: Node) -> bool:
         if not node.operands:
@@ -83,7 +83,7 @@ class Walk(Lowering):
             return True
         if self.stages and node.operation is op.ROW_SUM:  # stored in any case; done now, it stays in its own stage
             return True
-        return self._is_reused(node) or any(self._chain.get(operand, 0) >= LONGEST_CHAIN for operand in node.operands)
+        return self._is_reused(node) or any(self._chain.get(operand, 0) >= MAX_CHAIN for operand in node.operands)
 
     def _is_reused(self, node: Node) -> bool:
         users = self.users[node]
@@ -101,7 +101,7 @@ class Walk(Lowering):
             if window.operation is op.WINDOW and window.data.loop is loop and window.operands[0].loops <= outside:
                 self.held[window] = self._window(window)
 
-        results: list[Coded | None] = []
+        results: list[Quantised | None] = []
         writes: list[tuple[Node, Ref, Format]] = []
         for variable, start, update in zip(carried, starts, updates, strict=True):
             kept = self.format_for(variable, self.limits(variable), update)
@@ -125,7 +125,7 @@ class Walk(Lowering):
         del self._counters[loop]
         self._parts[node] = results
 
-    def _window(self, node: Node) -> Coded:
+    def _window(self, node: Node) -> Quantised:
         return indexed.moving_view(self, node, node.data.every_position(), self._counters[node.data.loop])
 
     @contextmanager

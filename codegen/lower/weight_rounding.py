@@ -12,7 +12,7 @@ from ..ir.graph import Array, Interval
 
 # Of full scale squared: keeps the errors small on inputs that were rarely active in the samples.
 DAMPING = 1e-3
-MOST_CORRELATED_INPUTS = 1024
+MAX_CORRELATED_INPUTS = 1024
 
 
 class WeightRounder:
@@ -22,7 +22,7 @@ class WeightRounder:
         self._radius = np.where(limits.radius > 0, limits.radius, 1)
         self._factor = None
         spread = np.full(size, 0.3)
-        if samples is not None and size <= MOST_CORRELATED_INPUTS:
+        if samples is not None and size <= MAX_CORRELATED_INPUTS:
             centred = (samples - self.mean) / self._radius
             covariance = centred.T @ centred / len(samples) + DAMPING * (1 + 4 * size / len(samples)) * np.eye(size)
             self._factor = np.linalg.cholesky(np.linalg.inv(covariance)).T

@@ -17,7 +17,7 @@ from ..ir.graph import Array, Interval, Node
 from ..lir.expressions import INT32_MAX, apply, leaf, literal, shifted
 from ..lir.statements import Expr, Product, Rounding
 from .context import Context, split_weights
-from .formats import SMALLEST_SCALE, Coded
+from .formats import SMALLEST_SCALE, Quantised
 
 CAPACITY = 0.995 * INT32_MAX
 HIGH_WORD = 2.0**32
@@ -59,7 +59,7 @@ def _row_range(weights: Interval, x: Interval) -> Interval:
 class Scaled(Summand):
     """coefficient * value, element by element."""
 
-    def __init__(self, value: Coded, coefficient: Array, wide: bool, high_word: str = "multiply_high") -> None:
+    def __init__(self, value: Quantised, coefficient: Array, wide: bool, high_word: str = "multiply_high") -> None:
         self.given, self.coefficient = value, coefficient
         self.value = value.filled(31, slack=1) if wide else value.narrowed(16)
         self.op, self.word = (high_word, HIGH_WORD) if wide else ("multiply", 1.0)
@@ -79,7 +79,7 @@ class Scaled(Summand):
 class Layer(Summand):
     """coefficient * a dense layer. Its formats say how coarse the weights are, and what each product loses."""
 
-    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array) -> None:
+    def __init__(self, context: Context, node: Node, x: Quantised, coefficient: Array) -> None:
         assert x.ref
         self.context, self.node, self.x, self.coefficient = context, node, x, coefficient
         self.source, self.formats = x.ref, context.formats(node, x.ref.buffer.dtype)
@@ -109,7 +109,7 @@ class Layer(Summand):
 
 
 class FixedLayer(Layer):
-    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array) -> None:
+    def __init__(self, context: Context, node: Node, x: Quantised, coefficient: Array) -> None:
         super().__init__(context, node, x, coefficient)
         self.weights = node.data.weights * self.gain
         self.constant = coefficient * (node.data.weights @ x.offset + node.data.bias)
@@ -158,7 +158,7 @@ class LearnedLayer(Layer):
 
     PACKING_ERROR = 2.0**-12  # far more than the arithmetic that refreshes the working copy can add
 
-    def __init__(self, context: Context, node: Node, x: Coded, coefficient: Array) -> None:
+    def __init__(self, context: Context, node: Node, x: Quantised, coefficient: Array) -> None:
         super().__init__(context, node, x, coefficient)
         largest = node.operands[1].data.range.magnitude.reshape(node.size, -1) * (1 + self.PACKING_ERROR)
         self.largest = largest[:, :-1] * np.abs(self.gain)
@@ -254,7 +254,7 @@ def _in_steps(term: Scaled, scale: Array) -> Scaled:
     if given.code.range.high.max() + (1 << drop - 1) > INT32_MAX:
         return term
     code = shifted(apply("add", given.code, 1 << drop - 1), drop)
-    return Scaled(Coded(code, given.scale * 2**drop, given.offset), term.coefficient, True)
+    return Scaled(Quantised(code, given.scale * 2**drop, given.offset), term.coefficient, True)
 
 
 def _integer_multiples(summands: Sequence[Summand], constant: Array, scale: Array) -> Expr | None:

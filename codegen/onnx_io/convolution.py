@@ -33,7 +33,7 @@ def convolve(node: OnnxNode) -> Value:
         return patch @ tt.lift(filters.reshape(len(kernel), -1).T) + node.value(2, 0.0)
 
     steps = np.unique(np.diff(patches[:, 0]))
-    if len(patches) > tt.MOST_UNROLLED_ROWS and len(steps) == 1:
+    if len(patches) > tt.MAX_UNROLLED_ROWS and len(steps) == 1:
         (rows,) = tt.loop(
             len(patches), lambda iteration, _: ([], [layer(iteration.rows(flat, patches[0], int(steps[0])))])
         )[1]

@@ -24,7 +24,7 @@ from .ascent import Gradient, ascended, computing, differentiable, sensitive_poi
 from .dynamics import Dynamics, OperatingPoints, State, analyse_dynamics
 from .limits import MARGIN, NOISE, follows_operands, reading_weights, settle_limits, singularity
 
-LEARNED_SHARE = 0.25  # of the weights' bounds: all of them at their bounds at once would waste many bits
+LEARNED_FRACTION = 0.25  # of the weights' bounds: all of them at their bounds at once would waste many bits
 KEPT_SAMPLES = 768
 EFFORT = 4e9  # multiply-adds for sampling
 ASCENT_EFFORT = 6e8  # and for each step of the ascent, on a program without state
@@ -283,7 +283,7 @@ class _Search:
             for layer in (node for node in self.entry.nodes if node.operation is op.LEARNED_DENSE and not pair):
                 if layer.operands[1] in directions:
                     directions[layer.operands[1]].reshape(layer.size, -1)[:, -1] = self.rng.choice([-1, 1], layer.size)
-            for fraction in LEARNED_SHARE, -LEARNED_SHARE:
+            for fraction in LEARNED_FRACTION, -LEARNED_FRACTION:
                 yield {
                     n: (n.data.initial + fraction * n.data.range.radius * direction)[None]
                     for n, direction in directions.items()

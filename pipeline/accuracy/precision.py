@@ -28,8 +28,8 @@ from .worst_case import run_generations, search_worst_case
 SAMPLED_FRACTION, SEARCHED_FRACTION = 0.6, 0.9
 SPARE_FRACTION = 0.5  # what wider ranges may bring the error up to
 MARGINS = ((math.inf, math.inf), (4.0, MAX_MARGIN), (MARGIN, MAX_MARGIN))  # at 16 bits and at 32, best first
-MOST_GROUPS = 10  # of neighbouring layers, which are weighed together
-MOST_STEPS_FOR_ADVICE = 1000  # operations one after another, counting each iteration of a loop
+MAX_GROUPS = 10  # of neighbouring layers, which are weighed together
+MAX_STEPS_FOR_ADVICE = 1000  # operations one after another, counting each iteration of a loop
 RUGGED = 2.5  # times the error of samples
 LARGE_NETWORK = 5e4  # multiply-adds
 MAX_SEARCHES = MAX_RECALIBRATIONS = 3
@@ -137,7 +137,7 @@ class PrecisionSearch:
     def harm(self) -> dict[Group, Errors]:
         """The error with only this group of layers at 16 bits."""
         first, *inner, last = self.analysis.layers.names
-        runs = np.array_split(np.arange(len(inner)), min(len(inner), MOST_GROUPS)) if inner else []
+        runs = np.array_split(np.arange(len(inner)), min(len(inner), MAX_GROUPS)) if inner else []
         groups = [(first,), *(tuple(inner[k] for k in run) for run in runs), (last,)]
         return {group: self._briefly(self.analysis, self.everything - set(group)).errors for group in groups}
 
@@ -149,7 +149,7 @@ class PrecisionSearch:
 
         None in float32, and where finding out would take far longer than the compile and could change nothing.
         """
-        slow = sum(map(repeats, self.analysis.program.step.nodes)) > MOST_STEPS_FOR_ADVICE
+        slow = sum(map(repeats, self.analysis.program.step.nodes)) > MAX_STEPS_FOR_ADVICE
         if choice.wide is None or (slow and choice.wide == self.everything):
             return None
         narrow = [group for group in self.harm if not choice.wide >= set(group)]

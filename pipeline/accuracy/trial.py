@@ -26,7 +26,7 @@ CHUNK = 512
 BINS = 40
 STRETCH = 1.5  # real inputs reach this far beyond recorded ones
 FINEST_SPAN = 2.0**-12  # of the size that an output can reach: 0.1% of that is about what float32 can resolve
-LEAST_MOVEMENT = 2.0**-7  # of how far it can move: for one that the samples leave saturated
+MIN_MOVEMENT = 2.0**-7  # of how far it can move: for one that the samples leave saturated
 NEAR_TIE = 2.0**-20  # of the size of what is compared
 PROBE = 2.0**-20  # of the ranges: a model that moves by its tolerance within this has no answer there
 # In spans. A value further than this from the usual ones is judged against that fraction of its distance.
@@ -111,7 +111,7 @@ class AccuracyTest:
             raise InputError("a comparison is within rounding of a tie for every input. Give it a clear margin.")
         nodes = [node for entry in entries.values() for node in entry.outputs.values()]
         bounds = Interval(*np.hstack([self._limits(node) for node in nodes]))
-        span = np.max([2 * self._usual.radius, FINEST_SPAN * bounds.magnitude, LEAST_MOVEMENT * bounds.radius], axis=0)
+        span = np.max([2 * self._usual.radius, FINEST_SPAN * bounds.magnitude, MIN_MOVEMENT * bounds.radius], axis=0)
         self.span = np.where(span > 0, span, 1.0)
         self.allowed, self.physical = (tolerance or Tolerance()).allowed(signals, self.span)
 

@@ -19,7 +19,7 @@ from ..builds.build import Build
 from .c_text import TABLE, Statement, blank, code_of, statements_of
 from .comparison import Check
 
-MOST_PASSAGES = 200  # that are tried, each at the cost of hashing the file
+MAX_PASSAGES = 200  # that are tried, each at the cost of hashing the file
 REMEDY = "Undo the edit, or change the model and compile it again."
 _ASSIGNMENT = re.compile(r"const \w+ v\d+ =|total =|(state->\w+|out|codes|values)\[")
 _SCALAR = re.compile(r"(?<![\w.])(?:\d[\d.]*(?:e[-+]\d+)?f|\d{3,})(?![\w.]| *\])")  # not the shifts and indices
@@ -45,7 +45,7 @@ def _possible_originals(build: Build, file: str) -> Iterator[str]:
     yield (printed := emit(build.lowered, build.name, model_hash, release)[file])
     ours, todays = build.sources[file].splitlines(keepends=True), printed.splitlines(keepends=True)
     changes = [change for change in SequenceMatcher(None, ours, todays).get_opcodes() if change[0] != "equal"]
-    for _, start, end, first, last in changes[:MOST_PASSAGES]:
+    for _, start, end, first, last in changes[:MAX_PASSAGES]:
         yield "".join([*ours[:start], *todays[first:last], *ours[end:]])
 
 

@@ -16,7 +16,7 @@ from ...codegen.ranges import sampling
 from ...runtime.runners import ExactRunner
 from .test_vectors import EFFORT, Calls, Script
 
-FEWEST_MIXED, MOST_MIXED = 4, 32  # trials of an entry in which each element is placed at random
+FEWEST_MIXED, MAX_MIXED = 4, 32  # trials of an entry in which each element is placed at random
 ROW_COST = 100  # of a trial, in rows of a script that calls its function on many at once
 
 
@@ -27,7 +27,7 @@ def preset_scripts(lowered: Lowered, golden: list[Calls], seed: int) -> list[lis
     if not (bounds or "reset" in lowered.functions):
         return []
     weights = sum(buffer.size for buffer in lowered.buffers("constant", "state"))
-    mixed = int(np.clip(EFFORT / (ROW_COST * weights + 1), FEWEST_MIXED, MOST_MIXED))
+    mixed = int(np.clip(EFFORT / (ROW_COST * weights + 1), FEWEST_MIXED, MAX_MIXED))
     exact = ExactRunner(lowered, StrictExact)
     scripts = []
     encoder = ExactRunner(lowered)

@@ -9,7 +9,7 @@ from ...runtime.recording import Recording
 from ..builds.build import Build
 from ..reports.costs import METERED_INSTRUCTIONS
 
-MOST_METERED_STEPS = 100
+MAX_METERED_STEPS = 100
 
 
 def replay(build: Build, recording: Recording, *, period: float, clock: float) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def replay(build: Build, recording: Recording, *, period: float, clock: float) -
 def _worst_cycles(build: Build, recording: Recording) -> int:
     """Metering is slow, so the host carries the state from one metered step to the next."""
     affordable = 2 * METERED_INSTRUCTIONS // sum(build.report["costs"]["instructions"].values())
-    every = -(-recording.steps // max(3, min(MOST_METERED_STEPS, affordable)))
+    every = -(-recording.steps // max(3, min(MAX_METERED_STEPS, affordable)))
     host, metered = build.host(), build.emulated(metered=True)
     totals: dict[int, int] = {}
     for step, function, arguments, _ in recording.calls:

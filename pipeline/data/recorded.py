@@ -20,7 +20,7 @@ Method = Literal["as listed", "by name", "in order"]  # how the columns were cho
 DATA_MARGIN = 2.0
 RANGE_SLACK = 1.1  # a sensor that rests at one end of its range reads a little past it
 # The fraction of rows that may lie outside an input's range. A surer choice of column takes more to doubt.
-MOST_OUTSIDE: dict[Method, float] = {"in order": 0.05, "by name": 0.2, "as listed": 1.0}
+MAX_OUTSIDE: dict[Method, float] = {"in order": 0.05, "by name": 0.2, "as listed": 1.0}
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def read_inputs(
     for column, wanted, values in zip(columns, inputs, rows.T, strict=True):
         heading = f"column {column + 1} '{_with_unit(log.names[column], log.units[column])}'"
         outside = _fraction_outside(values, wanted)
-        if outside > MOST_OUTSIDE[method]:
+        if outside > MAX_OUTSIDE[method]:
             raise InputError(
                 f"{heading} of '{data}' runs from {values.min():g} to {values.max():g}, and {outside:.0%} of it is "
                 f"outside the range of the input '{wanted.name}', {wanted.low:g} to {wanted.high:g}. Check its unit "

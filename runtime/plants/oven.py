@@ -24,7 +24,7 @@ EVEN_FRACTION = 0.35  # of each source's heat; the rest follows its field
 FIELD_SMOOTHING = 0.04  # m
 
 _FIELD_PARTS = 6  # real and imaginary, in three directions
-_LONGEST_SUBSTEP = 3.0  # s
+_MAX_SUBSTEP = 3.0  # s
 _FIVE_SPOTS = [(10, 10), (4, 4), (4, 15), (15, 4), (15, 15)]
 
 
@@ -96,7 +96,7 @@ class Oven:
         steps = np.diff(np.eye(CELLS), axis=0)
         self._laplacian = -steps.T @ steps * material.thickness * (CELLS / SIDE) ** 2  # no heat crosses the edges
         fastest = 4 * sum(material.conductivity) * self._laplacian.max() / material.heat_capacity
-        self._substeps = math.ceil(sample_time * max(1 / _LONGEST_SUBSTEP, fastest))
+        self._substeps = math.ceil(sample_time * max(1 / _MAX_SUBSTEP, fastest))
         self._settle_fields()
 
     def _settle_fields(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from ...codegen import InputError
 
 Outcome = TypeVar("Outcome")
-MOST_TASKS = 64  # each carries its own copy of `run` to a worker
+MAX_TASKS = 64  # each carries its own copy of `run` to a worker
 
 
 def campaign(
@@ -26,7 +26,7 @@ def campaign(
     seeds = np.random.SeedSequence(seed).spawn(count)
     if executor is None:
         return _run_each(run, seeds)
-    size = -(-count // MOST_TASKS)
+    size = -(-count // MAX_TASKS)
     tasks = [executor.submit(_run_each, run, seeds[k : k + size]) for k in range(0, count, size)]
     try:
         return [outcome for task in tasks for outcome in task.result()]

@@ -13,8 +13,8 @@ from trimtab.pipeline import compile_model, replay
 from trimtab.runtime import Recording, closed_loop
 from trimtab.runtime.runners import ReferenceRunner
 
-PERIOD, LOW, HIGH, MOST_TENSION = 0.02, -0.8, 1.0, 12.0
-LIMITS = {"position": (LOW, HIGH), "tension": (None, MOST_TENSION)}
+PERIOD, LOW, HIGH, MAX_TENSION = 0.02, -0.8, 1.0, 12.0
+LIMITS = {"position": (LOW, HIGH), "tension": (None, MAX_TENSION)}
 PROTECTED, POSITION_MARGIN, POSITION_CONTROL_MARGIN, TENSION_MARGIN, TENSION_CONTROL_MARGIN = 0, 3, 4, 5, 6
 
 
@@ -81,15 +81,15 @@ def build():
 
 def test_it_rides_the_tighter_limit_on_each_side_and_the_core_agrees(build):
     trace = drive(recording := Recording(build.host()), [35, -35])
-    assert 0.97 * MOST_TENSION < trace.truth[:, 2].max() < 1.01 * MOST_TENSION
+    assert 0.97 * MAX_TENSION < trace.truth[:, 2].max() < 1.01 * MAX_TENSION
     assert 1.01 * LOW < trace.truth[:, 0].min() < 0.97 * LOW
     assert replay(build, recording, period=PERIOD, clock=1e8)["mismatches"] == 0
 
 
 def test_dynamic_trim_alone_overshoots():
     trace = drive(ReferenceRunner(protection(guard=False, trim="iterate", history=0)), [35], hold=250)
-    assert trace.truth[:, 2].max() > 1.1 * MOST_TENSION
-    assert trace.truth[-1, 2] == pytest.approx(MOST_TENSION, rel=0.02)
+    assert trace.truth[:, 2].max() > 1.1 * MAX_TENSION
+    assert trace.truth[-1, 2] == pytest.approx(MAX_TENSION, rel=0.02)
 
 
 def test_commands_well_inside_pass_unchanged(build):
@@ -107,15 +107,15 @@ def test_the_margins_match_the_true_equilibria_while_the_mass_still_swings(build
     margins, position = trace.outputs[-25], trace.truth[-25, 0]
     assert abs(position - settles_at) > 0.1
     assert margins[POSITION_MARGIN] == pytest.approx(HIGH - settles_at, abs=0.04)
-    assert margins[TENSION_MARGIN] == pytest.approx(MOST_TENSION - 9, abs=0.5)
+    assert margins[TENSION_MARGIN] == pytest.approx(MAX_TENSION - 9, abs=0.5)
     assert margins[POSITION_CONTROL_MARGIN] == pytest.approx(tension(HIGH) - 9, abs=1)
-    assert margins[TENSION_CONTROL_MARGIN] == pytest.approx(MOST_TENSION - 9, abs=0.5)
+    assert margins[TENSION_CONTROL_MARGIN] == pytest.approx(MAX_TENSION - 9, abs=0.5)
 
 
 def test_concurrent_learning_keeps_what_lies_far_from_where_the_plant_now_is(build):
     def error_at_rest(runner):
         trace = drive(runner, [35, 0, 0], hold=70)
-        return abs(trace.outputs[-1, TENSION_CONTROL_MARGIN] - MOST_TENSION)
+        return abs(trace.outputs[-1, TENSION_CONTROL_MARGIN] - MAX_TENSION)
 
     assert error_at_rest(build.host()) < min(1, error_at_rest(ReferenceRunner(protection(history=0))) / 2)
 
@@ -124,8 +124,8 @@ def test_it_follows_a_plant_that_changes(build):
     plant = Spring()
     events = {240: lambda: setattr(plant, "gain", 1.6)}
     trace = drive(build.host(), [35, 0, -35, 35, 0], plant, events=events)
-    assert trace.truth[:, 2].max() < 1.02 * MOST_TENSION and trace.truth[:, 0].min() > 1.02 * LOW
-    assert trace.outputs[-1, TENSION_CONTROL_MARGIN] == pytest.approx(MOST_TENSION / 1.6, rel=0.1)
+    assert trace.truth[:, 2].max() < 1.02 * MAX_TENSION and trace.truth[:, 0].min() > 1.02 * LOW
+    assert trace.outputs[-1, TENSION_CONTROL_MARGIN] == pytest.approx(MAX_TENSION / 1.6, rel=0.1)
 
 
 def test_a_sensor_at_the_end_of_its_range_teaches_nothing(build):

@@ -16,8 +16,8 @@ from scipy.stats import qmc
 from ...codegen import InputError
 from ..identification.dataset import Array
 
-_MOST_GRID_POINTS = 10_000_000
-_MOST_COVER_POINTS = 5000
+_MAX_GRID_POINTS = 10_000_000
+_MAX_COVER_POINTS = 5000
 _PROBES = 4096
 _PROBES_PER_POINT = 64
 
@@ -49,7 +49,7 @@ def grid(low: ArrayLike, high: ArrayLike, points: int | Sequence[int]) -> Array:
     counts = [points] * len(span) if isinstance(points, int) else list(points)
     if len(counts) != len(span) or min(counts) < 2:
         raise InputError(f"Got {counts} points for {len(span)} axes. Give each axis at least 2.")
-    if math.prod(counts) > _MOST_GRID_POINTS:
+    if math.prod(counts) > _MAX_GRID_POINTS:
         raise InputError(f"That grid has {math.prod(counts):,} nodes. Use fewer points per axis, or a cover instead.")
     axes = np.meshgrid(*(np.linspace(0, 1, count) for count in counts), indexing="ij")
     return low + span * np.stack(axes, axis=-1).reshape(-1, len(span))
@@ -69,8 +69,8 @@ def cover_with_count(
     within a factor of 2 of the least possible.
     """
     low, span = _box(low, high)
-    if not 1 <= count <= _MOST_COVER_POINTS:
-        raise InputError(f"A cover of {count} points is out of reach. Ask for 1 to {_MOST_COVER_POINTS}.")
+    if not 1 <= count <= _MAX_COVER_POINTS:
+        raise InputError(f"A cover of {count} points is out of reach. Ask for 1 to {_MAX_COVER_POINTS}.")
     if candidates is not None:
         return _choose(np.asarray(candidates, dtype=np.float64), span, lambda size, _: size == count)
     points, epsilon = _spread(count, len(span), seed)
@@ -95,11 +95,11 @@ def cover_with_epsilon(
             best = attempt
         else:
             too_few = count
-            if best is None and count * (attempt[1] / epsilon) ** len(span) > 2 * _MOST_COVER_POINTS:
-                too_few = _MOST_COVER_POINTS
-        if too_few >= _MOST_COVER_POINTS:
-            raise InputError(f"An epsilon of {epsilon:g} needs over {_MOST_COVER_POINTS} points. Raise it.")
-        count = min(2 * count, _MOST_COVER_POINTS) if best is None else (too_few + len(best[0])) // 2
+            if best is None and count * (attempt[1] / epsilon) ** len(span) > 2 * _MAX_COVER_POINTS:
+                too_few = _MAX_COVER_POINTS
+        if too_few >= _MAX_COVER_POINTS:
+            raise InputError(f"An epsilon of {epsilon:g} needs over {_MAX_COVER_POINTS} points. Raise it.")
+        count = min(2 * count, _MAX_COVER_POINTS) if best is None else (too_few + len(best[0])) // 2
     return Cover(low + span * best[0], best[1])
 
 

@@ -17,8 +17,8 @@ USUAL_HORIZON = 200
 STAGE_ITERATIONS = 12
 _SHORT_HORIZON = 50
 _BLOCKS = 6
-_LONGEST_SCORED_RUN = 6000
-_MOST_SCORED_ROWS = 20_000
+_MAX_SCORED_RUN = 6000
+_MAX_SCORED_ROWS = 20_000
 _GIVE_UP = 1.25
 
 
@@ -86,7 +86,7 @@ def make_fold(data: Dataset, block: slice, horizon: int, random: np.random.Gener
         without(data.records, block),
         [for_training(data, block, short, min(samples, 4000), random) for short in lead_in],
         for_training(data, block, horizon, samples, random),
-        for_scoring(data, scored, _LONGEST_SCORED_RUN, _MOST_SCORED_ROWS, leads),
+        for_scoring(data, scored, _MAX_SCORED_RUN, _MAX_SCORED_ROWS, leads),
         horizon,
     )
 

@@ -8,7 +8,7 @@ from .model import Cell, Model
 from .torch_dynamics import from_cell
 from .torch_layers import dense
 
-_LONGEST_MEMORY = 50  # samples, of a new unit
+_MAX_MEMORY = 50  # samples, of a new unit
 
 
 class GruCell(Cell):
@@ -17,7 +17,7 @@ class GruCell(Cell):
     def __init__(self, inputs: int, outputs: int, units: int, random: np.random.Generator) -> None:
         super().__init__()
         # The update gates start with memories from short to long, and the units in their linear range.
-        bias = np.concatenate([np.zeros(units), np.log(np.geomspace(0.5, _LONGEST_MEMORY, units)), np.zeros(units)])
+        bias = np.concatenate([np.zeros(units), np.log(np.geomspace(0.5, _MAX_MEMORY, units)), np.zeros(units)])
         self.from_inputs = dense(random.normal(0, 0.3 / inputs**0.5, (inputs, 3 * units)), bias)
         self.from_state = dense(random.normal(0, 0.5 / units**0.5, (units, 3 * units)))
         self.readout = dense(random.normal(0, 0.3, (units + inputs, outputs)), np.zeros(outputs))

@@ -10,10 +10,10 @@ from .model import Model, assemble, kalman_gain
 from .networks import NarxWiring, Network, StateSpaceWiring
 from .segments import Segments
 
-_MOST_ROWS = 20_000
+_MAX_ROWS = 20_000
 _STATE_MARGIN = 3.0
 _OUT_OF_REACH = 1e6
-_LONGEST_DEAD_TIME = 150
+_MAX_DEAD_TIME = 150
 _USUAL_DEAD_TIME = 40
 
 
@@ -116,7 +116,7 @@ def find_dead_times(data: Dataset) -> Indices:
         return float(np.log(errors + 1e-12).sum())
 
     best = np.zeros(len(data.inputs), dtype=np.int64)
-    delays = range(min(_LONGEST_DEAD_TIME, len(data) // 8) + 1)
+    delays = range(min(_MAX_DEAD_TIME, len(data) // 8) + 1)
     threshold = max(0.02, 20 / len(rows))
     for channel in range(len(best)):
         misfits = np.array([misfit(np.where(np.arange(len(best)) == channel, delay, best)) for delay in delays])
@@ -133,7 +133,7 @@ def _taps(dead_times: Indices, count: int) -> Indices:
 
 def _rows(pieces: Sequence[slice], before: int, after: int) -> Indices:
     rows = np.concatenate([np.arange(piece.start + before, piece.stop - after) for piece in pieces])
-    return rows.take(np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS)).astype(np.int64))
+    return rows.take(np.linspace(0, len(rows) - 1, min(len(rows), _MAX_ROWS)).astype(np.int64))
 
 
 def _regress(features: Array, targets: Array) -> Array:

@@ -22,10 +22,10 @@ Start = Callable[[Dataset, Sequence[slice], int, Indices], Model]
 _CAUTIOUS_DECAYS = (1000.0, 30.0, 3.0)
 _LINEAR_DECAYS = (0.3, 1e-3)
 _NETWORK_DECAYS = (0.5, 5e-2, 5e-3, 5e-4, 2e-5)
-_LONGEST_HORIZON = 2000
+_MAX_HORIZON = 2000
 _STRUCTURES = [(kind, order) for order in (2, 3, 4, 6, 8) for kind in ("narx", "state-space")] + [("narx", 1)]
 _STARTS: dict[str, Start] = {"narx": starts.arx, "state-space": starts.subspace}
-_MOST_BASES = 4
+_MAX_BASES = 4
 _GRU_UNITS = (2, 4, 8)
 _CELL_DECAYS = (2e-2, 1e-3, 5e-5)
 _SHORT_LOG = 2500
@@ -41,14 +41,14 @@ class Recipe(NamedTuple):
 
 # A short log holds few long runs but many short ones, and wants many different models to take the middle of.
 _SHORT_LOG_RECIPES = (
-    Recipe(SHARP, 8, True, _MOST_BASES),
+    Recipe(SHARP, 8, True, _MAX_BASES),
     Recipe(SMOOTH, 8, False, 2),
-    Recipe(SHARP, 8, True, _MOST_BASES),
+    Recipe(SHARP, 8, True, _MAX_BASES),
     Recipe(SHARP, 8, False, 2),
-    *[Recipe(SHARP, 8, True, _MOST_BASES)] * 4,
+    *[Recipe(SHARP, 8, True, _MAX_BASES)] * 4,
 )
 _LONG_LOG_RECIPES = (
-    Recipe(SMOOTH, 8, False, _MOST_BASES),
+    Recipe(SMOOTH, 8, False, _MAX_BASES),
     Recipe(SHARP, 12, True, 2),
     Recipe(SMOOTH, 16, False, 2),
     Recipe(SHARP, 8, False, 2),
@@ -63,7 +63,7 @@ def choose_horizon(data: Dataset, random: np.random.Generator) -> int:
         pilot = train(pilot, for_training(data, NOTHING, horizon, 3000, random), 0.0, 10)
     slowest = 1 / max(1 - np.abs(poles(pilot, data)).max(), 1e-6)
     longest = max(record.stop - record.start for record in data.records)
-    return int(max(USUAL_HORIZON, min(3 * slowest, _LONGEST_HORIZON, longest, len(data) / 3)))
+    return int(max(USUAL_HORIZON, min(3 * slowest, _MAX_HORIZON, longest, len(data) / 3)))
 
 
 @dataclass
@@ -110,11 +110,11 @@ class Search:
         paths: list[list[Candidate]] = []
         scores: dict[Candidate, float] = {}
         halfway = (self.spent + self.effort) / 2
-        for base in bases[: _MOST_BASES + 2]:
+        for base in bases[: _MAX_BASES + 2]:
             if (self.spent < halfway or len(paths) < len(kinds)) and (path := self._fit_network(base, first)):
                 paths.append(path)
                 scores[base] = best_stage(path).score
-        leaders = sorted(scores, key=scores.__getitem__)[:_MOST_BASES]
+        leaders = sorted(scores, key=scores.__getitem__)[:_MAX_BASES]
         for index, recipe in enumerate(others):
             # By now both priors have been tried.
             if index == 1 and paths and not self._promising(paths):

@@ -14,7 +14,7 @@ Span = tuple[int, int, int]  # first primed row, first free row, stop
 WARMUP = 50
 NOTHING = slice(0, 0)
 _SHORTEST_WARMUP = 5
-_MOST_OVERLAP = 8
+_MAX_OVERLAP = 8
 _RARE = 2.5  # standard deviations
 
 
@@ -40,7 +40,7 @@ def for_training(data: Dataset, held_out: slice, horizon: int, samples: int, ran
     """
     warmup = min(usual_warmup(data), horizon)
     length = horizon + warmup
-    stride = int(np.clip(length * len(data) / samples, length / _MOST_OVERLAP, horizon))
+    stride = int(np.clip(length * len(data) / samples, length / _MAX_OVERLAP, horizon))
     spans = []
     for piece in without(data.records, held_out):
         record = data.record_of(piece.start)

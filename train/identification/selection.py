@@ -19,9 +19,9 @@ _PER_MEMBER = 0.003  # the gain that pays for another member
 _WORST_MEMBER = 2.0  # times the best candidate's error
 _WORTHWHILE = 0.95  # times the linear model's error
 _STRAYED = 1.3  # times the error of the best fold's model
-_MOST_POLISH_ROWS = 20_000
+_MAX_POLISH_ROWS = 20_000
 _POLISH_WORK = 30.0  # at an effort of one
-_MOST_CELL_ROWS = 10_000
+_MAX_CELL_ROWS = 10_000
 _CELL_ITERATIONS = 40
 
 
@@ -111,10 +111,10 @@ def refit(candidate: Candidate, full_fold: Fold, effort: float, random: np.rando
         if len(data) <= segments.rows.size:
             return best
         # The search saw a sample of a long log. More rows bear out more detail, and so want less decay.
-        segments = for_training(data, NOTHING, full_fold.horizon, _MOST_POLISH_ROWS // len(data.outputs), random)
+        segments = for_training(data, NOTHING, full_fold.horizon, _MAX_POLISH_ROWS // len(data.outputs), random)
         decay *= full_fold.training.rows.size / segments.rows.size
         iterations = int(np.clip(effort * _POLISH_WORK / work_per_iteration(best, segments), 5, 300))
     else:
-        segments = for_training(data, NOTHING, USUAL_HORIZON, min(_MOST_CELL_ROWS, 4 * len(data)), random)
+        segments = for_training(data, NOTHING, USUAL_HORIZON, min(_MAX_CELL_ROWS, 4 * len(data)), random)
         iterations = cell_iterations(_CELL_ITERATIONS, effort)
     return min(best, train(best, segments, decay, iterations, tolerance=2e-4), key=error)

@@ -18,7 +18,7 @@ _GAIN_DECAY = 100.0  # divided by the rows of data
 _ERROR_FLOOR = 1e-10  # keeps the logarithm finite on noise-free data
 _PATIENCE = 5
 _PROBE = 0.1
-_MOST_BEND = 0.5
+_MAX_BEND = 0.5
 _ATTEMPTS = 8
 
 
@@ -44,7 +44,7 @@ def train(model: Model, segments: Segments, decay: float, iterations: int, toler
         probe = evaluate(replace(model, parameters=model.parameters + _PROBE * step))[1]
         moved = (importance * (probe.outputs - run.outputs)[segments.scored]).ravel()
         bend = -solve((moved / _PROBE - derivatives @ step) @ derivatives) / _PROBE
-        if not scale @ bend**2 < _MOST_BEND**2 * scale @ step**2:
+        if not scale @ bend**2 < _MAX_BEND**2 * scale @ step**2:
             bend = np.zeros_like(bend)
         trial = replace(model, parameters=model.parameters + step + bend)
         trial_cost, trial_run = evaluate(trial)

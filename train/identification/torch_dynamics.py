@@ -17,7 +17,7 @@ from .simulation_error import train
 _LEAD_IN_DECAY = 1e-2
 # Short segments are cheap, and settle the shape before long ones are tried.
 _FIRST_ITERATIONS, _LEAD_IN_ITERATIONS = 8, 35
-_LEAST_EFFORT = 1 / 3
+_MIN_EFFORT = 1 / 3
 
 
 class TorchDynamics:
@@ -91,7 +91,7 @@ def train_cell(model: Model, fold: Fold, decays: Sequence[float], effort: float)
 
 def cell_iterations(usual: int, effort: float) -> int:
     """A cell has no other structures to try, so effort sets how long it trains."""
-    return round(usual * max(effort, _LEAST_EFFORT))
+    return round(usual * max(effort, _MIN_EFFORT))
 
 
 def _with_new_observer(model: Model, data: Dataset) -> Model:

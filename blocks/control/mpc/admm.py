@@ -15,7 +15,7 @@ from ....codegen import Array, Value, clip, concatenate, loop, max, maximum, min
 
 RELAXATION = 1.6
 STIFFNESS = 0.25  # ADMM's penalty, as a share of the geometric mean of the stiffest and the softest curvature
-LEAST_ROOM = 1 / 64
+MIN_ROOM = 1 / 64
 LARGEST_SLOPE = 1e4
 LARGEST_CURVATURE = 128.0  # in units of that penalty; 30 bits invert such a matrix to a fraction of a percent
 LARGEST_GRADIENT = 1024.0
@@ -39,7 +39,7 @@ def bounded_step(slopes: Value, errors: Value, penalty: Array, pull: Value, limi
     """
     length, count = slopes.shape
     rows, low, high, room = limits
-    stiffness = 1 / np.maximum(room, LEAST_ROOM)  # a tight limit converges sooner for a stiffer penalty
+    stiffness = 1 / np.maximum(room, MIN_ROOM)  # a tight limit converges sooner for a stiffer penalty
     fixed, upper = rows.T * stiffness @ rows, np.triu_indices(count)
     with named("curvature"):
         # The cost is scaled to make ADMM's penalty one, whatever gains the model has learned.

@@ -14,7 +14,7 @@ from ...arguments import figures
 from ...plants.signals import trained_range
 from .admm import Limits, bounded_step
 
-MOST_UNKNOWNS = 64
+MAX_UNKNOWNS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +81,9 @@ class Planner:
 
     def __init__(self, mpc: Mpc, command: Signal) -> None:
         count = command.size
-        if mpc.moves * count > MOST_UNKNOWNS:
+        if mpc.moves * count > MAX_UNKNOWNS:
             raise InputError(
-                f"{mpc.moves} moves of {count} commands are past the limit of {MOST_UNKNOWNS}. Use fewer moves."
+                f"{mpc.moves} moves of {count} commands are past the limit of {MAX_UNKNOWNS}. Use fewer moves."
             )
         self.mpc, self.limits = mpc, _limits(command, mpc)
         first = np.clip(0.0, *self.limits) if mpc.initial is None else mpc.initial

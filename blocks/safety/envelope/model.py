@@ -16,8 +16,8 @@ from ...plants.signals import as_input, part, spread, trained_range
 
 WEIGHT_BOUND = 4.0  # how far a weight may move; a row of the linear model adds up to one in size
 LARGEST_PUSH = 1.0  # it blunts a wild sample, and keeps the updates' rounding fine in integers
-LEAST_LEAK = 1e-5  # in each update; without it, rounding makes weights creep where nothing excites them
-MOST_UNITS = 32
+MIN_LEAK = 1e-5  # in each update; without it, rounding makes weights creep where nothing excites them
+MAX_UNITS = 32
 INTEGRATING = 30.0  # ranges: a plant whose control would take it further is, for this block, an integrator
 # Of the bias and the bumps, as features. It is below one so that slopes, which extrapolate, learn first.
 HEIGHT = 0.25
@@ -134,8 +134,8 @@ class ModelNetwork:
     """The first network. It starts as the linear model, so its weights' change is the correction, Delta1."""
 
     def __init__(self, model: ScaledModel, units: Mapping[str, int]) -> None:
-        if not all(count in range(1, MOST_UNITS + 1) for count in units.values()):
-            raise InputError(f"a state takes 1 to {MOST_UNITS} units. Leave it out of 'units' to give it none.")
+        if not all(count in range(1, MAX_UNITS + 1) for count in units.values()):
+            raise InputError(f"a state takes 1 to {MAX_UNITS} units. Leave it out of 'units' to give it none.")
         self.model, self._units = model, {model.place(name, model.states, "units"): n for name, n in units.items()}
         self.size: Array = np.abs(model.slopes).sum(axis=1) + ~model.slopes.any(axis=1)  # the unit of each row
         self.present = self._features(model.point[model.causes])
@@ -172,7 +172,7 @@ def nudge(pushes: Value, features: Value) -> Value:
 
 def leaky_update(layer: AdaptiveLayer, change: Value, leak: Value | float = 0.0) -> Value:
     """The next weights, drawn toward the factory's by the fraction `leak`."""
-    return layer.weights + (change - (leak + LEAST_LEAK) * (layer.weights - layer.initial))
+    return layer.weights + (change - (leak + MIN_LEAK) * (layer.weights - layer.initial))
 
 
 def normalised(features: Value) -> Value:

@@ -19,15 +19,15 @@ from .observer import REPLAYED, Observer
 Limits = Mapping[str, tuple[float | None, float | None]]
 
 SOLVERS: dict[str, type[NetworkTrim | IteratedTrim]] = {"network": NetworkTrim, "iterate": IteratedTrim}
-LONGEST_HISTORY = 256
-LEAST_GAIN = 0.01  # from the control to a limited signal, in scaled units
+MAX_HISTORY = 256
+MIN_GAIN = 0.01  # from the control to a limited signal, in scaled units
 # Defaults, in terms of the linear model's slowest mode.
 BANDWIDTH, HORIZON = 6.0, 2.5
 INSTANTS = 5  # at which the guard checks its prediction
 FINER, UNSEEN_PEAK = 16, 1.1  # the linear model, seen this much more often, may peak this much higher
 EASING = 2.0  # over the horizon, the distance to a limit may shrink by this many powers of e
 PROBE = 0.4  # the change of control that measures its effect
-LEAST_EFFECT = 0.25  # of the steady one; it bounds the guard's gain, and covers a response that starts the wrong way
+MIN_EFFECT = 0.25  # of the steady one; it bounds the guard's gain, and covers a response that starts the wrong way
 BOOST = 1.0  # how far the control may pass its steady limit, for each unit that the signal is short of its own
 TOLERANCE = 0.005
 
@@ -134,7 +134,7 @@ def _guarded(network: ModelNetwork, miss: Value, edges: Edges, toward: Array, st
         return [], tt.loop(INSTANTS + 1, advance, [model.point[:n]])[1]
 
     paths = tt.loop(2, run)[1][0][..., np.unique(edges.places, return_inverse=True)[1]]
-    effect = tt.maximum((paths[1, 1:] - paths[0, 1:]) / (PROBE * gain), LEAST_EFFECT)
+    effect = tt.maximum((paths[1, 1:] - paths[0, 1:]) / (PROBE * gain), MIN_EFFECT)
     usable = 1 - np.exp(-EASING * np.arange(1, INSTANTS + 1) / INSTANTS)
     distance, to_control = edges.values - now, edges.sides / np.abs(gain)
     spare = (usable[:, None] * distance - (paths[0, 1:] - paths[0, 0])) * to_control / effect
@@ -173,7 +173,7 @@ def _edges(model: ScaledModel, limits: Limits) -> Edges:
         ]
         if not np.all(np.diff([model.box.low[place], *(value for _, value, _ in edges), model.box.high[place]]) > 0):
             raise InputError(f"the limits of '{name}' must rise from low to high, strictly inside its input's range.")
-        if abs(model.gain[place]) < LEAST_GAIN:
+        if abs(model.gain[place]) < MIN_GAIN:
             raise InputError(
                 f"the control hardly moves '{name}' in the steady state. Check the model, or leave that limit out."
             )
@@ -196,7 +196,7 @@ def _check_settings(sample_time: float, trim: str, history: int, horizon: float,
         raise InputError(f"a rate of {rate:g} is out of range. Use a positive figure up to 4.")
     if trim not in SOLVERS:
         raise InputError(f"there is no trim '{trim}'. Choose {' or '.join(map(repr, SOLVERS))}.")
-    if history not in range(0, LONGEST_HISTORY + 1, REPLAYED):
+    if history not in range(0, MAX_HISTORY + 1, REPLAYED):
         raise InputError(
-            f"a history of {history} points will not do. Use a multiple of {REPLAYED} up to {LONGEST_HISTORY}, or 0."
+            f"a history of {history} points will not do. Use a multiple of {REPLAYED} up to {MAX_HISTORY}, or 0."
         )

@@ -92,7 +92,7 @@ class F16Longitudinal:
         self._air = Dryden(turbulence, gusting)
         self._coefficients = short_period.aerodynamics().coefficients
         self._gust = (0.0, 0.0)
-        self._substeps = math.ceil(sample_time / (2 * short_period.LONGEST_SUBSTEP) - 1e-9)
+        self._substeps = math.ceil(sample_time / (2 * short_period.MAX_SUBSTEP) - 1e-9)
         self.state, self.throttle = self._trim(speed, altitude)
 
     @property

@@ -29,7 +29,7 @@ ACTUATOR_DAMPING = 0.707
 ACTUATOR = [1.0], [ACTUATOR_TIME_CONSTANT**2, 2.0 * ACTUATOR_DAMPING * ACTUATOR_TIME_CONSTANT, 1.0]  # in s
 ELEVATOR_LIMIT = 25.0  # deg
 ELEVATOR_RATE_LIMIT = 60.0  # deg/s
-LONGEST_SUBSTEP = 0.01  # s; a third of the actuator's time constant
+MAX_SUBSTEP = 0.01  # s; a third of the actuator's time constant
 TROPOPAUSE = 11_000.0  # m
 
 _ACTUATOR_LAG = ACTUATOR[1][1]
@@ -162,7 +162,7 @@ class F16:
     def step(self, command: ArrayLike) -> NDArray[np.float64]:
         """Hold an elevator command for one sample, then measure."""
         held = elevator_command(command)
-        substeps = math.ceil(self.sample_time / LONGEST_SUBSTEP - 1e-9)
+        substeps = math.ceil(self.sample_time / MAX_SUBSTEP - 1e-9)
         for _ in range(substeps):
             self._advance(held, self.sample_time / substeps)
         return self.measure()

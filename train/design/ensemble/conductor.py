@@ -13,7 +13,7 @@ from .training import Owners
 
 _SIZES = 1, 2, 3, 4, 6, 8, 12
 _DECAY = 1e-5
-_LEAST_SOFTNESS = 0.01
+_MIN_SOFTNESS = 0.01
 _REGRET = 0.3  # of the softness: the most excess that a choice of the wrong expert may add
 
 
@@ -26,7 +26,7 @@ def fit_conductor(
     expert is. A border then falls between two modes where the costs cross.
     """
     least, count, fits = excess.min(axis=1), excess.shape[1], []
-    softness = max(least.max() / 2, _LEAST_SOFTNESS)
+    softness = max(least.max() / 2, _MIN_SOFTNESS)
     blank = Networks(np.zeros((1, count)), [condition], 0, np.full(count, softness))
     for units in _SIZES:
         network, owners = _fitted(blank.widened(units, rng), conditions, softmax(-excess / softness, axis=1))
