@@ -88,6 +88,7 @@ def test_no_soft_float_is_linked_into_step_or_learn(build):
 
 
 @pytest.mark.parametrize(("method", "target"), [("momentum", "cortex-m3"), ("window", "cortex-m4f")])
+@pytest.mark.slow
 def test_gradient_learners_cut_the_error_untuned_in_physical_units(method, target, tmp_path):
     rng, x = np.random.default_rng(3), tt.input("x", 2, low=[900, -0.01], high=[1100, 0.01])
     hidden = tt.tanh((x - [1000, 0]) / [100, 0.01] @ rng.normal(size=(2, 6)))
@@ -103,6 +104,7 @@ def test_gradient_learners_cut_the_error_untuned_in_physical_units(method, targe
 
 
 @pytest.mark.parametrize("target", ["cortex-m4f", "cortex-m0plus"])
+@pytest.mark.slow
 def test_a_large_network_gets_the_decoupled_filter_within_its_budget(target):
     def plant(x):
         return np.hstack([first_plant(x), second_plant(x)])

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.case.node import collect_testcases
 from support import ROOT, analysed, lowered_to, on_host
 
@@ -71,6 +72,7 @@ def run(case):
     return on_host(lowered_to(analysis, "float32", "generic", favour_size=True)).step(np.hstack(list(data.values())))
 
 
+@pytest.mark.slow
 def test_node_cases(monkeypatch):
     monkeypatch.setattr("trimtab.codegen.ranges.calibration.EFFORT", 1)  # the fewest samples, for speed
     failures = {}

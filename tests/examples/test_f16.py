@@ -1,9 +1,12 @@
 import json
 
+import pytest
+
 from trimtab.examples import run_demo
 from trimtab.pipeline import verify
 
 
+@pytest.mark.slow
 def test_the_default_demo(tmp_path):
     run_demo("f16", tmp_path, seed=11)
     metrics = json.loads((tmp_path / "report.json").read_text())["metrics"]

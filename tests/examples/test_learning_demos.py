@@ -1,9 +1,12 @@
 """Each demo with its tuning cut to one candidate."""
 
+import pytest
+
 from trimtab.examples import learners, run_demo
 from trimtab.examples.f16 import estimator
 
 
+@pytest.mark.slow
 def test_the_learners_demo(tmp_path, monkeypatch):
     monkeypatch.setattr(learners, "CANDIDATES", {method: tried[1:2] for method, tried in learners.CANDIDATES.items()})
     metrics = run_demo("learners", tmp_path, seed=3)["metrics"]
@@ -12,6 +15,7 @@ def test_the_learners_demo(tmp_path, monkeypatch):
     assert metrics["cycles_momentum"] < metrics["cycles_ekf"]
 
 
+@pytest.mark.slow
 def test_the_estimator_demo_in_integers(tmp_path, monkeypatch):
     monkeypatch.setattr(estimator, "DRIFTS", [0.004])
     metrics = run_demo("f16-estimator", tmp_path, seed=3, target="rv32imac")["metrics"]

@@ -132,6 +132,7 @@ def test_the_report_keeps_names_as_text(result, tmp_path):
     assert "&lt;b&gt;u" in page and "<b>u" not in page and "largest hole" in page
 
 
+@pytest.mark.slow
 def test_a_gru_fits_and_compiles(tmp_path):
     result = fit(valve(0, 200)[0], [1], [2], model="gru", max_weights=40, effort=0.01)
     build = compile_model(result.model.save(tmp_path / "gru.onnx"))
@@ -150,6 +151,7 @@ class Cooling(Equations):
         return self.gain * inputs - self.loss(state)
 
 
+@pytest.mark.slow
 def test_a_gray_box_recovers_its_constant_and_its_unknown_term(tmp_path):
     u, levels = random_steps(240, 0.1, (0.3, 1.5), amplitude=1.5)[:, 0], [0.0]
     for held in u[:-1]:
