@@ -22,7 +22,7 @@ from ...codegen.ranges.limits import MARGIN, MAX_MARGIN
 from ...codegen.targets import target_named
 from ..options import Options
 from .trial import AccuracyTest, Errors
-from .worst_case import run_generations, search_worst_case
+from .worst_case import error_of_aligned_inputs, run_generations, search_worst_case
 
 # Fractions of the tolerance. Any worst case that is found is an underestimate, so a narrow pass is a miss.
 SAMPLED_FRACTION, SEARCHED_FRACTION = 0.6, 0.9
@@ -72,7 +72,6 @@ class PrecisionSearch:
     def __init__(self, analysis: Analysis, trial: AccuracyTest, options: Options) -> None:
         self.analysis, self.trial, self.options = analysis, trial, options
         self.everything = frozenset(analysis.layers.names)
-        self._goal = SAMPLED_FRACTION if analysis.program.has_memory else SEARCHED_FRACTION
         self._searched_before, self._recalibrations = False, 0
 
     def _briefly(self, analysis: Analysis, wide: Set[str] | None) -> Choice:
@@ -95,7 +94,8 @@ class PrecisionSearch:
         host = self.trial.host(choice.lowered)
         self._searched_before = True
         doubtful = min(RUGGED * self.trial.measure_in_c(host, found=False).used, SAMPLED_FRACTION)
-        doubtful *= work(choice.analysis.program.step) < LARGE_NETWORK or choice.wide in (None, self.everything)
+        if work(choice.analysis.program.step) > LARGE_NETWORK and choice.wide not in (None, self.everything):
+            doubtful = 0.0
         for attempt in range(MAX_SEARCHES):
             calls = search_worst_case(self.trial, host, goal, attempt)
             choice = replace(choice, errors=self.trial.measure_in_c(host), searched=choice.searched + calls)
@@ -142,7 +142,14 @@ class PrecisionSearch:
         return {group: self._briefly(self.analysis, self.everything - set(group)).errors for group in groups}
 
     def _harm(self, group: Group) -> float:
-        return self.harm[group].used
+        reads_inputs = self.analysis.layers.names[1] in group and not self.analysis.program.has_memory
+        return max(self.harm[group].used, self._harm_of_inputs if reads_inputs else 0)
+
+    @cached_property
+    def _harm_of_inputs(self) -> float:
+        """The first layer may round the inputs further, and a caller can line those roundings up."""
+        wide = self.everything - set(self.analysis.layers.names[:2])
+        return error_of_aligned_inputs(self.trial, lower(self.analysis, target_named(self.options.target), wide))
 
     def worst_layer(self, choice: Choice) -> str | None:
         """Among the 16-bit layers; if there are none, the one that would suffer most from 16 bits.
@@ -210,9 +217,10 @@ class PrecisionSearch:
         saving = Counter[str]()
         for node in analysis.program.step.nodes:
             saving[analysis.layers.of(node)] += work_of(node)
+        goal = SAMPLED_FRACTION if analysis.program.has_memory else SEARCHED_FRACTION
         narrow: list[Group] = []
         for group in sorted(candidates, key=lambda g: self._harm(g) ** 2 / (1 + sum(saving[name] for name in g))):
-            if len(narrow) + 1 < len(candidates) and understated * self._together([*narrow, group]) <= self._goal:
+            if len(narrow) + 1 < len(candidates) and understated * self._together([*narrow, group]) <= goal:
                 narrow.append(group)
         while True:
             choice = self._try(self.everything - {name for group in narrow for name in group}, not narrow)

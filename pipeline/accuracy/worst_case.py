@@ -16,7 +16,7 @@ from ...codegen.ir.graph import Array, Interval, Node
 from ...codegen.lir.statements import Lowered
 from ...codegen.ranges.ascent import Gradient, ascended, differentiable
 from ...codegen.ranges.calibration import CALL_EFFORT, repeats, work
-from ...runtime.runners import HostRunner
+from ...runtime.runners import CodeRunner, ExactRunner, HostRunner
 from .trial import CHUNK, PROBE, AccuracyTest, Script, saturations
 
 EFFORT = 4e7  # multiply-adds in a generation of single calls
@@ -46,6 +46,15 @@ def search_worst_case(trial: AccuracyTest, host: HostRunner, enough: float = np.
     return calls
 
 
+def error_of_aligned_inputs(trial: AccuracyTest, lowered: Lowered) -> float:
+    """The fraction of the tolerance that is used when all the inputs round the same way, which no sample shows."""
+    search = _CallSearch(trial, "step", ExactRunner(lowered), np.random.default_rng(0))
+    search.children, search.generations = 128, 4
+    points = trial.samples("step")[0][:64].astype(np.float64)
+    rows, elements = _leading(np.abs(search.scores(points)), SURVIVORS)
+    return float(np.abs(search.scores(search.evolved(points[rows], elements, np.inf))).max())
+
+
 def run_generations(step: Entry) -> int:
     """As many as there is time for on a program with state; none if that is too few to find anything."""
     cost = RUN_STEPS * (RUN_CHILDREN * work(step) + 20 * CALL_EFFORT * sum(map(repeats, step.nodes)))
@@ -60,7 +69,7 @@ class _Search(ABC):
     generations: int
     saturating: Array
 
-    def __init__(self, trial: AccuracyTest, name: str, host: HostRunner, rng: np.random.Generator) -> None:
+    def __init__(self, trial: AccuracyTest, name: str, host: CodeRunner, rng: np.random.Generator) -> None:
         self.trial, self.name, self.host, self.rng = trial, name, host, rng
         self.entry = trial.program.entries[name]
         self.calls = 0
@@ -84,6 +93,9 @@ class _Search(ABC):
         used = self.trial.used(self.name, outputs, expected)
         return np.asarray(np.take_along_axis(used, np.abs(used).argmax(axis=0)[None], axis=0)[0])
 
+    def scores(self, points: Array) -> Array:
+        return self._worst(self._outputs(points), self._expected(points))
+
     def _is_singular(self, points: Array, elements: Array) -> Array:
         """Where the model itself moves by the tolerance within a millionth of the ranges, as an angle does at zero."""
         fd_step = 2 * PROBE * self.box.radius * self.rng.choice([-1, 1], points.shape)
@@ -104,7 +116,7 @@ class _Search(ABC):
                 sizes = np.where(self.rng.random(len(sizes)) < 0.2, self.rng.choice(CELL_SIZES, len(sizes)), sizes)
                 children = self._aligned(self._mutated(children), sizes[:, None], points, elements, used)
             children = np.clip(children, *self.box).astype(np.float32).astype(np.float64)
-            scores = self._worst(self._outputs(children), self._expected(children))
+            scores = self.scores(children)
             scores = scores[np.arange(len(children)), np.repeat(elements, each)]
             best = np.abs(scores).reshape(-1, each).argmax(axis=1) + each * np.arange(len(points))
             better = np.abs(scores[best]) > np.abs(used)
@@ -137,7 +149,7 @@ class _Search(ABC):
 
 
 class _RunSearch(_Search):
-    def __init__(self, trial: AccuracyTest, name: str, host: HostRunner, rng: np.random.Generator) -> None:
+    def __init__(self, trial: AccuracyTest, name: str, host: CodeRunner, rng: np.random.Generator) -> None:
         super().__init__(trial, name, host, rng)
         self.steps, self.width = min(RUN_STEPS, trial.horizon), len(self.entry.box.low)
         self.box = trial.boxes[name].tiled(self.steps * self.width)
@@ -150,7 +162,7 @@ class _RunSearch(_Search):
     def starts(self, effort: int) -> tuple[Array, Array]:
         runs = [rows for name, rows in self.trial.scripts[0].calls if name == self.name]
         pool = np.hstack([runs[k % len(runs)] for k in range(self.steps)]).astype(np.float64)
-        rows, elements = _leading(np.abs(self._worst(self._outputs(pool), self._expected(pool))), 2 * SURVIVORS)
+        rows, elements = _leading(np.abs(self.scores(pool)), 2 * SURVIVORS)
         return pool[rows], elements
 
     def _outputs(self, points: Array) -> Array:
@@ -169,7 +181,7 @@ class _RunSearch(_Search):
 
 
 class _CallSearch(_Search):
-    def __init__(self, trial: AccuracyTest, name: str, host: HostRunner, rng: np.random.Generator) -> None:
+    def __init__(self, trial: AccuracyTest, name: str, host: CodeRunner, rng: np.random.Generator) -> None:
         super().__init__(trial, name, host, rng)
         self.box, self.saturating = trial.boxes[name], np.zeros((0, len(self.entry.box.low)))
         self.children = _children(work(self.entry))
