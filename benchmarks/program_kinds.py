@@ -9,7 +9,7 @@ from support import UNIT, mlp
 import trimtab.codegen as tt
 from trimtab import blocks
 from trimtab.blocks.control.tracker import Tracker
-from trimtab.blocks.learning.output_correction import Trim, with_trim
+from trimtab.blocks.learning.output_correction import OutputCorrection, with_output_correction
 from trimtab.blocks.safety.envelope.model import FastModel
 from trimtab.blocks.safety.envelope.protection import envelope_protection
 from trimtab.codegen.passes.simplify import simplify
@@ -87,7 +87,9 @@ def trimmed():
     level = tt.state("level", low=0, high=2)
     prime = tt.entry([u, measured], updates={level: 0.9 * measured + 0.1 * u})
     model = simplify(tt.program([u], {"y": level + 0.1 * u}, {level: 0.9 * level + 0.1 * u}, prime=prime))
-    return with_trim(model, Trim([0.01], [0, 0], [2, 1], 10), blocks.Ekf(), calibrate(model, 10))
+    return with_output_correction(
+        model, OutputCorrection([0.01], [0, 0], [2, 1], 10), blocks.Ekf(), calibrate(model, 10)
+    )
 
 
 PID = blocks.Pid(sample_time=1, gain=0.05, integral_time=50, derivative_time=2)

@@ -13,7 +13,7 @@ from scipy.stats import chi2
 
 import trimtab.codegen as tt
 from trimtab.blocks import Ekf, Unknown, estimate_covariance, with_estimator
-from trimtab.blocks.learning.base import RECENT_SAMPLES, WILD
+from trimtab.blocks.learning.base import OUTLIER_FACTOR, RECENT_SAMPLES
 from trimtab.pipeline import compile_model
 
 BUILDS = {"float32": ("cortex-m4f", "float32"), "int32": ("rv32imac", "auto"), "int32, M0+": ("cortex-m0plus", "auto")}
@@ -49,7 +49,7 @@ class Float64Learner:
                 continue
             units = np.append(np.tanh(self.hidden @ x), 1)
             error = target - units @ self.output
-            huber_weight = min(1, WILD * self.mean / max(abs(error), 1e-30))
+            huber_weight = min(1, OUTLIER_FACTOR * self.mean / max(abs(error), 1e-30))
             self.mean = max(self.mean + (huber_weight * abs(error) - self.mean) / RECENT_SAMPLES, NOISE)
             jacobian = np.append(np.outer((self.output * (1 - units**2))[:-1], x), units)
             spread = self.covariance @ jacobian

@@ -1,4 +1,4 @@
-"""Checks on the signals, names and figures that a block is given."""
+"""Checks on the signals, names and settings that a block is given."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def looked_up(name: str, offered: Mapping[str, Found], kind: str) -> Found:
     return offered[name]
 
 
-def figures(
+def broadcast_setting(
     given: ArrayLike,
     shape: int | tuple[int, ...],
     what: str,
@@ -39,8 +39,8 @@ def figures(
         values = np.asarray(given, np.float64)
         values = np.broadcast_to(values.ravel() if isinstance(shape, int) else values, shape)
     except (TypeError, ValueError):
-        several = f"one for each of {shape}" if isinstance(shape, int) else f"figures shaped {list(shape)}"
-        raise InputError(f"{what} must be one figure, or {several}.") from None
+        several = f"one for each of {shape}" if isinstance(shape, int) else f"values shaped {list(shape)}"
+        raise InputError(f"{what} must be one value, or {several}.") from None
     allowed = {"finite": True, "positive": values > 0, "zero or positive": values >= 0}[sign]
     if not np.all(np.isfinite(values) & allowed):
         raise InputError(f"{what} must be {sign}{' and finite' * (sign != 'finite')}.")

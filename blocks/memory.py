@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 from ..codegen import Interval, Signal, Value, declare, state, where
 
 
-def kept_within(name: str, reach: Interval) -> Value:
+def kept_within(name: str, limits: Interval) -> Value:
     """A state that starts in the middle of its range."""
-    return state(name, len(reach.low), initial=reach.middle, low=reach.low, high=reach.high)
+    return state(name, len(limits.low), initial=limits.middle, low=limits.low, high=limits.high)
 
 
 def learner_state(
@@ -19,7 +19,7 @@ def learner_state(
     return declare(Signal.checked(name, shape, "learner", low, high, initial=initial))
 
 
-def cycling(name: str, period: int) -> tuple[Value, Value]:
+def wrapping_counter(name: str, period: int) -> tuple[Value, Value]:
     """A counter that runs from 0 to period - 1 and starts again, and its next value."""
     counter = state(name, low=0, high=period - 1)
     return counter, incremented(counter, period)

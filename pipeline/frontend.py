@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from ..blocks import learner_from, with_learner
-from ..blocks.learning.output_correction import LAYER, Trim, with_trim
+from ..blocks.learning.output_correction import LAYER, OutputCorrection, with_output_correction
 from ..codegen import InputError, Program, load_model, to_onnx
 from ..codegen.ir.entries import Entry, Signal
 from ..codegen.ir.graph import Array
@@ -82,7 +82,7 @@ def _learning(program: Program, metadata: dict[str, Any], options: Options, cali
     learner = learner_from(options.learn)
     if "trim" not in metadata or set(learner.layers) - {LAYER} or set(options.outputs) - {"y"}:
         return with_learner(program, learner, calibration)
-    return with_trim(program, Trim.stored(metadata["trim"]), learner, calibration)
+    return with_output_correction(program, OutputCorrection.stored(metadata["trim"]), learner, calibration)
 
 
 def _take_in_data(

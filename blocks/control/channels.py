@@ -15,9 +15,9 @@ def set_point_for(outputs: Value) -> Value:
 
 
 def commanding(
-    inputs: Sequence[Value], commands: Value, shares: Value, updates: Mapping[Value, Value], sample_time: float
+    inputs: Sequence[Value], commands: Value, fractions: Value, updates: Mapping[Value, Value], sample_time: float
 ) -> Program:
-    """A Program that gives the commands, from their shares of their range."""
+    """A Program that gives the commands, from fractions of their range."""
     low, high = range_of(commands, "commands")
-    step = entry(inputs, {commands.signal.name: low + shares * (high - low)}, updates)
+    step = entry(inputs, {commands.signal.name: low + fractions * (high - low)}, updates)
     return Program({"step": step}, sample_time)

@@ -32,7 +32,7 @@ def ensemble(experts: Sequence[Program], conductor: Program, *, hysteresis: floa
     def run(member: Program) -> tuple[dict[str, Value], dict[Value, Value]]:
         return tt.call(member, [inputs[value.signal.name] for value in tt.inputs_of(member.step)])
 
-    def advice(number: int) -> list[Value]:
+    def expert_outputs(number: int) -> list[Value]:
         with tt.named(f"expert {number}"):
             return list(run(experts[number])[0].values())
 
@@ -41,12 +41,13 @@ def ensemble(experts: Sequence[Program], conductor: Program, *, hysteresis: floa
         scores, updates = run(conductor)
         favoured = hysteresis * (in_charge == np.arange(len(experts)))
         chosen = tt.argmax(next(iter(scores.values())).reshape(-1) + favoured)
-    advised = tt.switch(chosen, [partial(advice, number) for number in range(len(experts))])
+    chosen_outputs = tt.switch(chosen, [partial(expert_outputs, number) for number in range(len(experts))])
 
-    outputs, signals = {}, list(experts[0].step.outputs)
+    outputs = {}
+    signals = list(experts[0].step.outputs)
     with tt.named("handover"):
         switching = (chosen != in_charge) * (in_charge >= 0)
-        for signal, value in zip(signals, advised, strict=True):
+        for signal, value in zip(signals, chosen_outputs, strict=True):
             last, offset = (tt.state(f"{kind} {signal.name}", signal.shape) for kind in ("last", "offset of"))
             remaining = tt.where(switching, last - value, offset * (math.exp(-1 / fade) if fade else 0.0))
             outputs[signal.name] = value + remaining

@@ -60,30 +60,31 @@ class ScheduledLqi:
     def reference(self) -> ReferenceModel:
         return self.designs[0].reference
 
-    def law(self, state: Value, condition: Value | None, goal: Value, reach: Interval) -> LqiLaw:
-        """`reach` is the state's range. The reference starts from the first measurement, so engaging makes no jump."""
+    def law(self, state: Value, condition: Value | None, goal: Value, state_range: Interval) -> LqiLaw:
+        """`state_range` bounds the reference, which starts from the first measurement, so engaging makes no jump."""
         if state.shape != self.designs[0].feedback.shape:
             raise InputError(f"the designs feed back {len(self.designs[0].feedback)} states, not {state.size}.")
         if condition is None and len(self.designs) > 1:
             raise InputError("a schedule of several designs needs a condition. Give one, or keep one design.")
         table = np.array([[*d.feedback, *d.feedforward, d.offset, d.integral] for d in self.designs])
-        least, most = float(reach.low[0]), float(reach.high[0])
-        fastest, travel = self.reference.frequency * (most - least), self.high - self.low
+        low, high = float(state_range.low[0]), float(state_range.high[0])
+        max_rate = self.reference.frequency * (high - low)
+        travel = self.high - self.low
         engaged = tt.state("engaged", low=0, high=1)
-        kept = tt.state("reference", 2, initial=[least, 0], low=[least, -fastest], high=[most, fastest])
+        kept = tt.state("reference", 2, initial=[low, 0], low=[low, -max_rate], high=[high, max_rate])
         integral = tt.state("integral", low=-travel, high=travel)
         with tt.named("lqi"):
             gains = (
                 tt.lift(table[0]) if condition is None or len(table) == 1 else tt.interp(condition, self.knots, table)
             )
-            reference = tt.where(engaged, kept, tt.stack([tt.clip(state[0], least, most), 0.0]))
-            course = tt.concatenate([reference, goal.reshape(1)])
-            command = tt.sum(gains[:-2] * tt.concatenate([state, course])) + gains[-2] + integral
+            reference = tt.where(engaged, kept, tt.stack([tt.clip(state[0], low, high), 0.0]))
+            reference_and_goal = tt.concatenate([reference, goal.reshape(1)])
+            command = tt.sum(gains[:-2] * tt.concatenate([state, reference_and_goal])) + gains[-2] + integral
             # The integral goes no further than takes the command to a limit.
             room = tt.minimum(self.low - command, 0.0), tt.maximum(self.high - command, 0.0)
             change = tt.clip(gains[-1] * (state[0] - reference[0]), *room)
-            following = {engaged: tt.lift(1.0), kept: self.reference.transition @ course}
-            return LqiLaw(command, reference, integral, following | {integral: integral + change})
+            updates = {engaged: tt.lift(1.0), kept: self.reference.transition @ reference_and_goal}
+            return LqiLaw(command, reference, integral, updates | {integral: integral + change})
 
     def program(self, state: Value, condition: Value | None, goal: Value) -> Program:
         """step(state, condition, goal) gives the command and the reference. The arguments are made by input().

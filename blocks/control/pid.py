@@ -15,7 +15,7 @@ DERIVATIVE_FILTER = 8  # the derivative time, over its filter's time constant
 
 @dataclass(frozen=True, kw_only=True)
 class Pid:
-    """gain: the share of the commands' range for a unit of error. Times are in the unit of `sample_time`."""
+    """gain: the fraction of the commands' range for a unit of error. Times are in the unit of `sample_time`."""
 
     sample_time: float
     gain: float
@@ -29,11 +29,13 @@ class Pid:
             raise InputError("a PID's integral time must be positive, and its derivative time zero or positive.")
 
     def level(self, measured: Value, set_point: Value) -> tuple[Value, dict[Value, Value]]:
-        """The command as a share of its range, and the updates of the law's state."""
-        error, updates = self.gain * (set_point - measured), {}
+        """The command as a fraction of its range, and the updates of the law's state."""
+        error = self.gain * (set_point - measured)
+        updates = {}
         wanted = error
         if self.derivative_time:  # of the measurement, so that a step of the set point gives no kick
-            smooth, started = tt.state("smoothed"), tt.state("started", low=0, high=1)
+            smooth = tt.state("smoothed")
+            started = tt.state("started", low=0, high=1)
             lag = self.derivative_time / DERIVATIVE_FILTER + self.sample_time
             rate = started * (measured - smooth) / lag
             wanted -= self.gain * self.derivative_time * rate

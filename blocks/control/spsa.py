@@ -10,12 +10,12 @@ import numpy as np
 from ... import codegen as tt
 from ...codegen import Array, InputError, Program, Value
 from ..arguments import range_of
-from ..memory import cycling
+from ..memory import wrapping_counter
 from .channels import commanding, set_point_for
 from .pid import Pid
 
-LARGEST_WEIGHT = 4.0
-LARGEST_DEVIATION = 4.0  # times the scale; a larger one teaches no more
+MAX_WEIGHT = 4.0
+MAX_DEVIATION = 4.0  # times the scale; a larger one is clipped
 MAX_TRIAL = 1000
 
 
@@ -27,7 +27,7 @@ class Spsa:
     headroom: if given, the mean is held low while the largest output would pass the set point by more than this.
     perturbation: how far each weight is moved for a trial.
     rate: the step against the estimated gradient.
-    largest_step: of a weight in one update, as a share of the perturbation.
+    largest_step: of a weight in one update, as a fraction of the perturbation.
     """
 
     scale: float
@@ -62,7 +62,7 @@ def spsa_controller(outputs: Value, commands: Value, pid: Pid, settings: Spsa) -
         mean = tt.mean(outputs)
         regulated = mean if settings.headroom is None else tt.maximum(mean, tt.max(outputs) - settings.headroom)
         level, updates = pid.level(regulated, set_point)
-        deviations = tt.clip((outputs - mean) / settings.scale, -LARGEST_DEVIATION, LARGEST_DEVIATION)
+        deviations = tt.clip((outputs - mean) / settings.scale, -MAX_DEVIATION, MAX_DEVIATION)
 
     # With no weights on its hidden units, the network starts by sharing evenly.
     first = np.random.default_rng(settings.seed).uniform(-1, 1, (settings.units, outputs.size + 1))
@@ -72,17 +72,17 @@ def spsa_controller(outputs: Value, commands: Value, pid: Pid, settings: Spsa) -
     with tt.named("network"):
         inner, outer = tried[: first.size].reshape(*first.shape), tried[first.size :].reshape(commands.size, -1)
         hidden = tt.tanh((inner[:, :-1] @ deviations + inner[:, -1]) / math.sqrt(outputs.size))
-        shares = outer[:, :-1] @ hidden / settings.units + outer[:, -1]
+        allocation = outer[:, :-1] @ hidden / settings.units + outer[:, -1]
         # The network has no say at either end, so the PID can always turn everything off or on.
-        shared = tt.clip(level + tt.minimum(level, 1 - level) * (shares - tt.mean(shares)), 0.0, 1.0)
-    return commanding([outputs, set_point], commands, shared, updates | learning, pid.sample_time)
+        levels = tt.clip(level + tt.minimum(level, 1 - level) * (allocation - tt.mean(allocation)), 0.0, 1.0)
+    return commanding([outputs, set_point], commands, levels, updates | learning, pid.sample_time)
 
 
 def _perturbed(initial: Array, deviations: Value, settings: Spsa) -> tuple[Value, dict[Value, Value]]:
     """The weights to act with now, and the updates of the state. A round is a trial of w + c d, then of w - c d."""
-    weights = tt.state("weights", initial.size, initial=initial, low=-LARGEST_WEIGHT, high=LARGEST_WEIGHT)
+    weights = tt.state("weights", initial.size, initial=initial, low=-MAX_WEIGHT, high=MAX_WEIGHT)
     signs = tt.state("signs", initial.size, low=-1, high=1)  # zero until the first round, which so follows no step
-    clock, ticked = cycling("clock", 2 * settings.trial)
+    clock, next_clock = wrapping_counter("clock", 2 * settings.trial)
     generator = tt.random_state("generator", settings.seed)
 
     # The outputs lag far behind a trial, so each trial is judged by where its trend leads. The two trends are lines
@@ -90,21 +90,22 @@ def _perturbed(initial: Array, deviations: Value, settings: Spsa) -> tuple[Value
     time = np.arange(-settings.trial, settings.trial + 1)
     lines = np.column_stack([np.ones(len(time)), np.minimum(time, 0), np.maximum(time, 0)])
     parts = (np.column_stack([np.ones(2), settings.lookahead * np.eye(2)]) @ np.linalg.pinv(lines)).T[..., None]
-    most = LARGEST_DEVIATION * np.abs(parts).sum(axis=0).max()
-    sums = tt.state("trends", (2, deviations.size), low=-most, high=most)
-    ahead = tt.clip(sums + parts[-1] * deviations, -2 * LARGEST_DEVIATION, 2 * LARGEST_DEVIATION)
+    bound = MAX_DEVIATION * np.abs(parts).sum(axis=0).max()
+    sums = tt.state("trends", (2, deviations.size), low=-bound, high=bound)
+    ahead = tt.clip(sums + parts[-1] * deviations, -2 * MAX_DEVIATION, 2 * MAX_DEVIATION)
     plus, minus = ahead[0], ahead[1]
-    slope = tt.mean((plus - minus) * (plus + minus)) / (2 * settings.perturbation)
-    largest, fresh = settings.largest_step * settings.perturbation, clock == 0
-    step = tt.where(fresh, tt.clip(settings.rate * slope, -largest, largest), 0.0)
+    derivative = tt.mean((plus - minus) * (plus + minus)) / (2 * settings.perturbation)
+    max_step = settings.largest_step * settings.perturbation
+    new_round = clock == 0
+    step = tt.where(new_round, tt.clip(settings.rate * derivative, -max_step, max_step), 0.0)
 
-    drawn, following = tt.random_signs(generator, initial.size)
+    new_signs, next_generator = tt.random_signs(generator, initial.size)
     updates = {
         weights: weights - step * signs,
-        signs: tt.where(fresh, drawn, signs),
-        generator: following,
-        clock: ticked,
-        sums: tt.where(fresh, 0.0, sums) + tt.row(parts[:-1], clock) * deviations,
+        signs: tt.where(new_round, new_signs, signs),
+        generator: next_generator,
+        clock: next_clock,
+        sums: tt.where(new_round, 0.0, sums) + tt.row(parts[:-1], clock) * deviations,
     }
-    push = tt.where(clock < settings.trial, settings.perturbation, -settings.perturbation)
-    return updates[weights] + push * updates[signs], updates
+    perturbation = tt.where(clock < settings.trial, settings.perturbation, -settings.perturbation)
+    return updates[weights] + perturbation * updates[signs], updates

@@ -10,14 +10,14 @@ from numpy.typing import ArrayLike
 
 from ... import codegen as tt
 from ...codegen import Array, InputError, Interval, Program, Value
-from ..arguments import figures, range_of
+from ..arguments import broadcast_setting, range_of
 from ..memory import kept_within
 from .reference_model import ReferenceModel
 
 _TOLERANCE = 5e-3  # of the largest move, not of the command's span, since errors in moves add up
 
 
-class Seen(NamedTuple):
+class Observation(NamedTuple):
     """What the law knows at one step."""
 
     measured: Value
@@ -41,12 +41,12 @@ class Seen(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tracker:
-    """Moves each command by a weighted sum of `Seen.terms`, within its limits.
+    """Moves each command by a weighted sum of `Observation.terms`, within its limits.
 
     measured: an input with the sensors. The first ones are tracked, as many as there are commands.
     applied: an input with the commands that are in force. Its range is their limits.
     reference: how the tracked signals should answer their goals. It also sets the sample time.
-    rate_limit: how far a command may move in a second; one figure, or one for each.
+    rate_limit: how far a command may move in a second; one value, or one for each.
     """
 
     measured: Value
@@ -59,7 +59,7 @@ class Tracker:
         range_of(self.applied, "applied commands", vector=False)
         if self.applied.size > self.measured.size:
             raise InputError(f"{self.applied.size} commands need as many measured signals to track.")
-        figures(self.rate_limit, self.applied.size, "the rate limit", "positive")
+        broadcast_setting(self.rate_limit, self.applied.size, "the rate limit", "positive")
 
     @property
     def gains(self) -> int:
@@ -74,10 +74,10 @@ class Tracker:
     def largest_move(self) -> Array:
         return np.asarray(self.reference.sample_time * np.ravel(self.rate_limit))
 
-    def law(self, gains: Value, seen: Seen) -> Value:
+    def law(self, gains: Value, observation: Observation) -> Value:
         """The next command."""
-        move = tt.sum(gains.reshape(self.applied.size, -1) * tt.concatenate(seen.terms()), -1)
-        return tt.clip(seen.applied + tt.clip(move, -self.largest_move, self.largest_move), *self.limits)
+        move = tt.sum(gains.reshape(self.applied.size, -1) * tt.concatenate(observation.terms()), -1)
+        return tt.clip(observation.applied + tt.clip(move, -self.largest_move, self.largest_move), *self.limits)
 
     def program(self, gains: Program) -> Program:
         """The inputs are `measured`, `applied`, the goals, and any inputs of `gains` that are not named like the first
@@ -85,7 +85,8 @@ class Tracker:
 
         The first step starts the reference from the measurement, so the law takes over without a bump.
         """
-        count, sensors = self.applied.size, self.measured.signal
+        count = self.applied.size
+        sensors = self.measured.signal
         measured, applied = self.measured.reshape(-1), self.applied.reshape(-1)
         tracked = self.measured.range.at(slice(count))
         goal = tt.input("goal", count, low=tracked.low, high=tracked.high, units=sensors.units[:count])
@@ -101,7 +102,7 @@ class Tracker:
         last_applied = kept_within(f"last {self.applied.signal.name}", self.limits)
         reference, rate = tt.state("reference", count), tt.state("reference rate", count)
         with tt.named("tracker"):
-            seen = Seen(
+            observation = Observation(
                 measured,
                 tt.where(started, last_measured, measured),
                 applied,
@@ -110,12 +111,12 @@ class Tracker:
                 tt.where(started, reference, measured[:count]),
                 rate,
             )
-            command = self.law(weights, seen)
+            command = self.law(weights, observation)
         with tt.named("reference model"):
             # As changes, so that it settles on the goal however its coefficients are rounded.
-            change = (self.reference.transition[:, :2] - np.eye(2)) @ tt.stack([seen.reference - goal, rate])
+            change = (self.reference.transition[:, :2] - np.eye(2)) @ tt.stack([observation.reference - goal, rate])
         updates |= {started: tt.broadcast_to(1.0, ()), last_measured: measured, last_applied: applied}
-        updates |= {reference: seen.reference + change[0], rate: rate + change[1]}
+        updates |= {reference: observation.reference + change[0], rate: rate + change[1]}
         units = {"command": self.applied.signal.units}
         program = tt.program(list(inputs.values()), {"command": command} | outputs, updates, units)
         tolerance = _TOLERANCE * float(np.min(np.minimum(self.largest_move / (2 * self.limits.radius), 1)))

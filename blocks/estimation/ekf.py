@@ -10,20 +10,20 @@ from numpy.typing import ArrayLike
 
 from ... import codegen as tt
 from ...codegen import Array, InputError, Interval, Program, Signal, Value
-from ..arguments import figures, looked_up
+from ..arguments import broadcast_setting, looked_up
 from ..plants.jacobian_bounds import bounded_rows
 from ..plants.model import PlantModel
 
 MAX_UNKNOWNS = 64
 LOAD_DRIFT, STATE_DRIFT = 2e-3, 1e-4  # by default, of the radius of a range in each step
-FINEST_NOISE = 1e-7  # of a sensor's range; 32 bits resolve no more
+MIN_NOISE = 1e-7  # of a sensor's range; 32 bits resolve no more
 
 
 @dataclass(frozen=True, kw_only=True)
 class Unknown:
-    """An input or a state of the model that is to be estimated. Figures are physical, for all elements or for each.
+    """An input or a state of the model that is to be estimated. Values are physical, for all elements or for each.
 
-    drift: the standard deviation of what the model misses in one step.
+    drift: the standard deviation of the model's error in one step.
     next: the output that gives its next value. A state follows its own update; an input with none is a parameter.
     initial: the first estimate; by default, the middle of an input's range, or where a state starts.
     deviation: that estimate's standard deviation; by default, a quarter of the width of its range.
@@ -89,27 +89,27 @@ def with_estimator(
         raise InputError(f"{len(radius)} unknowns are past the limit of {MAX_UNKNOWNS}. Use --learn for weights.")
     estimated = dict(zip(originals, estimates, strict=True))
     updates = {**tt.updates_of(model.step), **plant.next_state}
-    drifts, deviations, moved = [], [], {}
+    drifts, deviations, transitions = [], [], {}
     for (name, unknown), (value, estimate) in zip(unknowns.items(), estimated.items(), strict=True):
-        drifts.append(figures(unknown.drift, estimate.size, f"the drift of '{name}'", "zero or positive"))
+        drifts.append(broadcast_setting(unknown.drift, estimate.size, f"the drift of '{name}'", "zero or positive"))
         deviation = estimate.range.radius / 2 if unknown.deviation is None else unknown.deviation
-        deviations.append(figures(deviation, estimate.size, f"the deviation of '{name}'", "positive"))
-        later = looked_up(unknown.next, outputs, "output") if unknown.next else updates.get(value, value)
-        if later.size != value.size:
-            raise InputError(f"'{name}' has {value.size} elements, but '{unknown.next}' has {later.size}.")
-        if later is not value:
-            (moved[estimate],) = tt.substitute([later], estimated)
-    following = [moved.get(estimate, estimate) for estimate in estimates]
+        deviations.append(broadcast_setting(deviation, estimate.size, f"the deviation of '{name}'", "positive"))
+        next_value = looked_up(unknown.next, outputs, "output") if unknown.next else updates.get(value, value)
+        if next_value.size != value.size:
+            raise InputError(f"'{name}' has {value.size} elements, but '{unknown.next}' has {next_value.size}.")
+        if next_value is not value:
+            (transitions[estimate],) = tt.substitute([next_value], estimated)
+    next_states = [transitions.get(estimate, estimate) for estimate in estimates]
     drift, deviation = (np.minimum(np.concatenate(given) / radius, 1) for given in (drifts, deviations))
 
     labelled = {name: value.signal for name, value in variables.items()} | {s.name: s for s in model.step.outputs}
     sensed = [looked_up(name, {**variables, **outputs}, "output or unknown") for name in sensors]
     samples = [_sample(labelled[name], calibration.limits_of(n)) for name, n in zip(sensors, sensed, strict=True)]
     noises = [
-        figures(sensors[name], n.size, f"the noise of '{name}'", "positive")
+        broadcast_setting(sensors[name], n.size, f"the noise of '{name}'", "positive")
         for name, n in zip(sensors, sensed, strict=True)
     ]
-    noise = np.maximum(np.concatenate(noises), FINEST_NOISE * np.hstack([s.range.radius for s in samples]))
+    noise = np.maximum(np.concatenate(noises), MIN_NOISE * np.hstack([s.range.radius for s in samples]))
     (expected,) = tt.substitute([tt.join(sensed)], estimated)
 
     with tt.named("update"):
@@ -124,10 +124,10 @@ def with_estimator(
         results = {replace(e.signal, role="output", initial=None): value for e, value in corrected.items()}
         update = tt.entry([*_used(model, [expected]), *samples], results, {covariance.factors: factors} | corrected)
     with tt.named("predict"):
-        rows, nonzero = _jacobian(tt.join(following), radius, estimates, radius)
+        rows, nonzero = _jacobian(tt.join(next_states), radius, estimates, radius)
         unused = [tt.input("(unused)", 1, low=-1, high=1)]  # an entry needs an input
-        predicted = {covariance.factors: covariance.predicted(rows, nonzero, drift)} | moved
-        added = {"predict": tt.entry(_used(model, following) or unused, updates=predicted), "update": update}
+        predicted = {covariance.factors: covariance.predicted(rows, nonzero, drift)} | transitions
+        added = {"predict": tt.entry(_used(model, next_states) or unused, updates=predicted), "update": update}
     if unlisted:
         filtered = tt.substitute(plant.observed.values(), estimated)
         signals = (replace(s, name=f"filtered {s.name}", role="output", trained=None) for s in plant.observed)
@@ -142,18 +142,18 @@ def estimate_covariance(program: Program, state: Mapping[str, Array]) -> Array:
     return np.asarray(tt.Covariance.matrix(factors, len(radius)) * np.outer(radius, radius))
 
 
-def _estimate(signal: Signal, reach: Interval, unknown: Unknown) -> Value:
-    if not np.all(reach.radius > 0):
+def _estimate(signal: Signal, limits: Interval, unknown: Unknown) -> Value:
+    if not np.all(limits.radius > 0):
         raise InputError(f"the range of '{signal.name}' has no width, so there is nothing to estimate. Widen it.")
-    start = next(value for value in (unknown.initial, signal.initial, reach.middle) if value is not None)
+    start = next(value for value in (unknown.initial, signal.initial, limits.middle) if value is not None)
     name = f"estimated {signal.name}"
-    return tt.declare(Signal.checked(name, signal.shape, "estimate", *reach, signal.units, signal.labels, start))
+    return tt.declare(Signal.checked(name, signal.shape, "estimate", *limits, signal.units, signal.labels, start))
 
 
-def _sample(signal: Signal, reach: Interval) -> Value:
+def _sample(signal: Signal, limits: Interval) -> Value:
     """Its range is wider than what is measured, so that noise at the edge is not cut off."""
     name = f"measured {signal.name}"
-    return tt.declare(replace(signal, name=name, role="input", range=reach.widened(1.25), initial=None, optional=True))
+    return tt.declare(replace(signal, name=name, role="input", range=limits.widened(1.25), initial=None, optional=True))
 
 
 def _used(model: Program, values: Sequence[Value]) -> list[Value]:

@@ -1,4 +1,4 @@
-"""What every learner shares: the `learn` entry, its target, and its defence against wild samples."""
+"""What every learner shares: the `learn` entry, its target, and its defence against outliers."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from ...codegen import AdaptiveLayer, Array, Calibration, Entry, InputError, Int
 from ..memory import learner_state
 from .candidate import Candidate
 from .evidence import Evidence, Guard
-from .sample import Lesson, Steps
+from .sample import Sample, Steps
 from .trainable import Learnable
 
 DEFAULT_NOISE = 0.002  # of the width of each output's range
-FINEST_NOISE = 1e-6  # likewise; 32 bits resolve little more
-WILD = 6.0  # times the recent mean error, which is 4.8 deviations of Gaussian noise
+MIN_NOISE = 1e-6  # likewise; 32 bits resolve little more
+OUTLIER_FACTOR = 6.0  # times the recent mean error, which is 4.8 deviations of Gaussian noise
 RECENT_SAMPLES = 16
-FIRST_MEAN_ERROR = 1 / 32  # of the width
+INITIAL_MEAN_ERROR = 1 / 32  # of the width
 DEFAULT_GUARD = Guard()
 
 
@@ -47,7 +47,7 @@ class Learner(ABC):
         return True
 
     @abstractmethod
-    def steps(self, lesson: Lesson) -> Steps: ...
+    def steps(self, sample: Sample) -> Steps: ...
 
 
 def with_learner(program: Program, learner: Learner, calibration: Calibration | None = None) -> Program:
@@ -72,14 +72,16 @@ def learning_entry(
     With a guard, the learner trains a candidate, and the weights in use move only on evidence of a change.
     The calibration serves for states that declare no range.
     """
-    inputs, outputs, weights = tt.inputs_of(step), tt.outputs_of(step), [layer.weights for layer in layers]
+    inputs = tt.inputs_of(step)
+    outputs = tt.outputs_of(step)
+    weights = [layer.weights for layer in layers]
     if unbounded := [signal.name for signal in outputs if not signal.range]:
         raise InputError(f"learning needs to know how far '{unbounded[0]}' may move. Give it a range with output().")
     if not weights or not set(weights) <= set(tt.variables_of(outputs.values())):
         raise InputError("learning needs one or more adaptive layers, and the outputs must depend on each of them.")
-    reach = Interval(*np.hstack([signal.range for signal in outputs if signal.range]))
-    target = tt.input("(target)", len(reach.low), low=reach.low, high=reach.high)
-    network = Learnable(inputs, tt.join(outputs.values()), reach, layers, weights, calibration)
+    output_range = Interval(*np.hstack([signal.range for signal in outputs if signal.range]))
+    target = tt.input("(target)", len(output_range.low), low=output_range.low, high=output_range.high)
+    network = Learnable(inputs, tt.join(outputs.values()), output_range, layers, weights, calibration)
     updates, outlier = learning_updates(network, target, learner, guard)
     return tt.entry(inputs, updates=updates, target=target, outlier=outlier)
 
@@ -88,9 +90,9 @@ def learning_updates(
     network: Learnable, target: Value, learner: Learner, guard: Guard | None
 ) -> tuple[dict[Value, Value], Value]:
     """The next weights and memory, and for each output whether the sample is an outlier."""
-    reach = network.reach
-    noise = checked_noise(learner.noise, 2 * reach.radius)
-    widths = np.maximum(2 * reach.radius, 2 * noise)
+    output_range = network.output_range
+    noise = checked_noise(learner.noise, 2 * output_range.radius)
+    widths = np.maximum(2 * output_range.radius, 2 * noise)
 
     evidence = candidate = None
     if guard and learner.needs_evidence(network):
@@ -109,19 +111,21 @@ def learning_updates(
         residual = error / widths
     with tt.named("outlier weighting"):
         # Huber weighting. A lasting change raises the mean by a third with each sample, and so is soon believed.
-        mean = learner_state("(mean error)", len(noise), noise, widths, np.maximum(FIRST_MEAN_ERROR * widths, noise))
-        limit = WILD * mean
-        trusted = tt.clip(error, -limit, limit)
-        trust = tt.clip(limit / tt.maximum(abs(error), limit), 0.0, 1.0)
+        mean_error = learner_state(
+            "(mean error)", len(noise), noise, widths, np.maximum(INITIAL_MEAN_ERROR * widths, noise)
+        )
+        threshold = OUTLIER_FACTOR * mean_error
+        clipped = tt.clip(error, -threshold, threshold)
+        huber_weight = tt.clip(threshold / tt.maximum(abs(error), threshold), 0.0, 1.0)
     with tt.named("gradient"):
-        steps = learner.steps(Lesson(trained, target, noise, trust, trusted, evidence))
+        steps = learner.steps(Sample(trained, target, noise, huber_weight, clipped, evidence))
     with tt.named("weight update"):
         changes, memory = candidate.vetted(steps, residual) if candidate else (network.changes(steps.layers), {})
 
         updates = steps.memory | memory
-        updates[mean] = tt.maximum(mean + (abs(trusted) - mean) / RECENT_SAMPLES, noise)
+        updates[mean_error] = tt.maximum(mean_error + (abs(clipped) - mean_error) / RECENT_SAMPLES, noise)
         updates |= {state: state.reshape(-1) + change for state, change in zip(network.weights, changes, strict=True)}
-        outlier = abs(error) > limit
+        outlier = abs(error) > threshold
     results = tt.substitute([*updates.values(), outlier], candidate.weights if candidate else {})
     *next_states, outlier = tt.on_master_weights(results)
     return dict(zip(updates, next_states, strict=True)), outlier
@@ -130,5 +134,5 @@ def learning_updates(
 def checked_noise(given: Sequence[float] | float | None, widths: Array) -> Array:
     noise = np.ravel(DEFAULT_NOISE * widths if given is None else given)
     if len(noise) not in (1, len(widths)) or not np.all((noise > 0) & np.isfinite(noise)):
-        raise InputError(f"the noise must be positive: one figure, or one for each of the {len(widths)} outputs.")
-    return np.asarray(np.maximum(noise, FINEST_NOISE * widths))
+        raise InputError(f"the noise must be positive: one value, or one for each of the {len(widths)} outputs.")
+    return np.asarray(np.maximum(noise, MIN_NOISE * widths))

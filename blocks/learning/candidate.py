@@ -35,11 +35,12 @@ class Candidate:
         with named("contest"):
             wins = evidence.rival_wins(residual)
         dropped = maximum(wins, evidence.at_rest)
-        changes, memory = [], dict(evidence.updates)
+        changes = []
+        memory = dict(evidence.updates)
         descents = self.network.changes(steps.against_offset) if steps.against_offset else None
         for k, change in enumerate(self.network.changes(steps.layers)):
             difference = self._differences[k]
-            ahead = difference + where(evidence.excited, change, 0.0)
-            memory[difference] = where(dropped, 0.0, clip(ahead, *difference.range))
-            changes.append(where(wins, ahead, descents[k] if descents else evidence.offset_share * change))
+            next_difference = difference + where(evidence.excited, change, 0.0)
+            memory[difference] = where(dropped, 0.0, clip(next_difference, *difference.range))
+            changes.append(where(wins, next_difference, descents[k] if descents else evidence.offset_fraction * change))
         return changes, memory

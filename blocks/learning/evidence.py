@@ -1,6 +1,6 @@
 """Sequential tests that tell a change of the plant from noise, so that noise moves no weight that `step` uses.
 
-Positions run from -1 to 1 over the range of each input, and residuals are shares of each output's range.
+Positions run from -1 to 1 over the range of each input, and residuals are fractions of each output's range.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from ..memory import learner_state
 NOVEL_DISTANCE = 0.16  # 8% of an input's range, which jitter of 1% does not reach
 JUMP_DISTANCE = 0.4  # from the recent positions, beyond which two samples share no residual worth removing
 
-CENTRE_SAMPLES, SLOPE_SAMPLES = 8, 32
-SLOPE_AGREEMENT = 0.4  # 3.2 deviations of a mean of random signs; a false alarm only starts a contest
+CENTRE_SAMPLES, GRADIENT_SAMPLES = 8, 32
+GRADIENT_AGREEMENT = 0.4  # 3.2 deviations of a mean of random signs; a false alarm only starts a contest
 
 WINNING_LEAD = 22.0  # in log-likelihood, which noise reaches less than once in e^22 samples
 HANDICAP = 0.005  # for each sample, so that a tie is never a win
@@ -28,15 +28,15 @@ OFFSET_DEVIATIONS = 6.0
 OFFSET_TAPER = 0.25  # of the threshold: the excess that earns a whole step
 
 FIRST_SCATTER, FIRST_SAMPLES, SCATTER_SAMPLES = 1 / 128, 4, 64
-LARGEST_SCATTER_RISE = 3.0  # of one sample over the estimate
+MAX_SCATTER_RISE = 3.0  # of one sample over the estimate
 MAX_CORRELATION = 4.0
 MIN_SCATTER = 0.25  # of the stated noise
-LARGEST_SCORE = 4.0  # deviations, so that a wild sample proves nothing
+MAX_SCORE = 4.0  # deviations, so that an outlier proves nothing
 
 
 @dataclass(frozen=True)
 class Guard:
-    """How cautious the tests are. The whole numbers count samples."""
+    """How cautious the tests are. The integers count samples."""
 
     burst: int = 4  # that count as excited at each novel position
     patience: int = 64  # without excitation, after which the plant is at rest
@@ -49,7 +49,7 @@ class Evidence:
 
     excited: whether the inputs are telling something new.
     at_rest: whether they have long told nothing.
-    offset_share: how much of a gradient step the mean of the residual justifies.
+    offset_fraction: how much of a gradient step the mean of the residual justifies.
     updates: the next value of the tests' memory.
     """
 
@@ -57,21 +57,21 @@ class Evidence:
         """`residual` is that of the weights in use."""
         self.updates: dict[Value, Value] = {}
         self._guard = guard
-        self._least_scatter = MIN_SCATTER * noise
+        self._min_scatter = MIN_SCATTER * noise
         self._residual = _within_range(residual)
         self._last_residual = self._previous("(last residual)", self._residual)
         self._motion = position - self._running_mean("(centre)", position, 1, CENTRE_SAMPLES)[0]
         change = self._residual - self._last_residual
         scatter, long_run_scatter = self._noise(change)
 
-        sloped = tt.where(scatter > 2 * self._least_scatter, self._follows_motion(change), 0)
-        informative = tt.maximum(self._is_novel(position), tt.max(sloped))
+        correlated = tt.where(scatter > 2 * self._min_scatter, self._follows_motion(change), 0)
+        informative = tt.maximum(self._is_novel(position), tt.max(correlated))
         counter = learner_state("(idle samples)", 1, 0, guard.patience, guard.patience)
         idle = tt.where(informative, 0, tt.minimum(counter + 1, guard.patience))
         self.updates[counter] = idle
         self.excited, self.at_rest = idle < guard.burst, idle == guard.patience
-        shares = self._offset_shares(long_run_scatter)
-        self.offset_share = tt.where(self.excited, tt.max(shares[-1]), tt.max(shares))
+        fractions = self._offset_fractions(long_run_scatter)
+        self.offset_fraction = tt.where(self.excited, tt.max(fractions[-1]), tt.max(fractions))
 
     def rival_wins(self, residual: Value) -> Value:
         """Whether other weights, which leave this residual, have been shown to predict some output better.
@@ -84,8 +84,8 @@ class Evidence:
         ours = self._residual - pole * self._last_residual
         theirs = residual - pole * self._previous("(rival's last residual)", residual)
         size = self._running_mean("(rival's mean error)", abs(theirs), 2, CONTEST_SAMPLES, FIRST_SCATTER)[1]
-        precision = 1 / tt.maximum(np.sqrt(np.pi / 2) * size, self._least_scatter)
-        ours, theirs = (tt.clip(error * precision, -LARGEST_SCORE, LARGEST_SCORE) for error in (ours, theirs))
+        precision = 1 / tt.maximum(np.sqrt(np.pi / 2) * size, self._min_scatter)
+        ours, theirs = (tt.clip(error * precision, -MAX_SCORE, MAX_SCORE) for error in (ours, theirs))
         log_ratio = (ours * ours - theirs * theirs) / 2
 
         lead = learner_state("(lead)", residual.size, 0, WINNING_LEAD)
@@ -104,15 +104,15 @@ class Evidence:
         An offset enters neither. For first-order noise the second is about its variance over the first.
         """
         level = learner_state("(mean residual)", change.size, -1, 1)
-        least = np.tile(self._least_scatter, 2)
-        memory = learner_state("(scatter)", 2 * change.size, least, 1, np.maximum(FIRST_SCATTER, least))
+        floor = np.tile(self._min_scatter, 2)
+        memory = learner_state("(scatter)", 2 * change.size, floor, 1, np.maximum(FIRST_SCATTER, floor))
         count = learner_state("(scatter's samples)", 1, FIRST_SAMPLES, SCATTER_SAMPLES, FIRST_SAMPLES)
         sizes = np.sqrt(np.pi / 2) * abs(tt.concatenate([change / np.sqrt(2), self._residual - level]))
-        latest = tt.minimum(sizes, LARGEST_SCATTER_RISE * memory)
+        latest = tt.minimum(sizes, MAX_SCATTER_RISE * memory)
         first = count == FIRST_SAMPLES  # it has no difference, and sets the level
         weight = tt.where(first, 0.0, 1 / count)
         self.updates[level] = tt.where(first, self._residual, level + 2 * weight * (self._residual - level))
-        self.updates[memory] = tt.clip(memory + weight * (latest - memory), least, 1.0)
+        self.updates[memory] = tt.clip(memory + weight * (latest - memory), floor, 1.0)
         self.updates[count] = tt.minimum(count + 1, SCATTER_SAMPLES)
         scatter, spread = memory.reshape(2, -1)[0], memory.reshape(2, -1)[1]
         return scatter, tt.clip(spread * tt.minimum(spread / scatter, MAX_CORRELATION), scatter, 1.0)
@@ -127,15 +127,15 @@ class Evidence:
         """For each output, whether the inputs' motion, however small, predicts which way its residual changes."""
         rising = change > 0.0
         uphill = tt.where(rising[:, None], self._motion, -self._motion)
-        slopes = self._running_mean("(slopes)", uphill, 2, SLOPE_SAMPLES)[0]
-        agrees = tt.where((slopes @ self._motion > 0.0) == rising, 1.0, -1.0)
-        return self._running_mean("(agreement)", agrees, 1, SLOPE_SAMPLES)[1] > SLOPE_AGREEMENT
+        gradient = self._running_mean("(slopes)", uphill, 2, GRADIENT_SAMPLES)[0]
+        agrees = tt.where((gradient @ self._motion > 0.0) == rising, 1.0, -1.0)
+        return self._running_mean("(agreement)", agrees, 1, GRADIENT_SAMPLES)[1] > GRADIENT_AGREEMENT
 
-    def _offset_shares(self, scatter: Value) -> Value:
+    def _offset_fractions(self, scatter: Value) -> Value:
         """Shaped [time scale, output]. A mean that needs long to show is removed as slowly."""
-        score = tt.clip(self._residual / scatter, -LARGEST_SCORE, LARGEST_SCORE)
+        score = tt.clip(self._residual / scatter, -MAX_SCORE, MAX_SCORE)
         scores = tt.broadcast_to(score, (len(OFFSET_SAMPLES), score.size))
-        means = self._running_mean("(offsets)", scores, LARGEST_SCORE, OFFSET_SAMPLES)[1]
+        means = self._running_mean("(offsets)", scores, MAX_SCORE, OFFSET_SAMPLES)[1]
         thresholds = OFFSET_DEVIATIONS / np.sqrt(2 * OFFSET_SAMPLES - 1)
         rates: Array = OFFSET_SAMPLES[0] / OFFSET_SAMPLES
         return tt.clip((abs(means) / thresholds - 1) / OFFSET_TAPER, 0.0, 1.0) * rates
@@ -146,10 +146,10 @@ class Evidence:
         return previous
 
     def _running_mean(
-        self, name: str, value: Value, reach: float, samples: Array | int, initial: float = 0.0
+        self, name: str, value: Value, bound: float, samples: Array | int, initial: float = 0.0
     ) -> tuple[Value, Value]:
         """Before this sample, and with it."""
-        memory = learner_state(name, value.size, -reach, reach, initial)
+        memory = learner_state(name, value.size, -bound, bound, initial)
         before = memory.reshape(*value.shape)
         after = before + (value - before) / samples
         self.updates[memory] = after

@@ -10,16 +10,16 @@ from ...codegen import InputError, Interval, Turn, Value, concatenate, input, jo
 from ..memory import learner_state
 from ..plants.signals import spread
 from .base import Learner
-from .sample import Lesson, Steps
+from .sample import Sample, Steps
 
-LARGEST_STEP = 0.25  # of a weight's prior deviation, in one update
+MAX_STEP = 0.25  # of a weight's prior deviation, in one update
 MAX_WINDOW = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class Momentum(Learner):
-    """rate: about the share of a typical sample's error that learning from it removes in the end.
-    momentum: the share of each step that is carried into the next.
+    """rate: about the fraction of a typical sample's error that learning from it removes in the end.
+    momentum: the fraction of each step that is carried into the next.
     """
 
     method: str = field(default="momentum", init=False)
@@ -29,17 +29,17 @@ class Momentum(Learner):
     def __post_init__(self) -> None:
         _check_rate(self.rate)
         if not 0 <= self.momentum < 1:
-            raise InputError(f"a momentum of {self.momentum:g} is out of range. Use a share from 0 to just under 1.")
+            raise InputError(f"a momentum of {self.momentum:g} is out of range. Use a fraction from 0 to just under 1.")
 
     @property
     def description(self) -> str:
         return "backpropagation with momentum"
 
-    def steps(self, lesson: Lesson) -> Steps:
-        push = lesson.trusted_error * (lesson.gains() * self.rate * (1 - self.momentum))
+    def steps(self, sample: Sample) -> Steps:
+        cotangent = sample.clipped_residual * (sample.gains() * self.rate * (1 - self.momentum))
         updates, steps = {}, []
-        for k, gradient in enumerate(lesson.gradients(push)):
-            velocity = learner_state(f"(velocity {k})", gradient.size, -LARGEST_STEP, LARGEST_STEP)
+        for k, gradient in enumerate(sample.gradients(cotangent)):
+            velocity = learner_state(f"(velocity {k})", gradient.size, -MAX_STEP, MAX_STEP)
             steps.append(self.momentum * velocity + gradient)
             updates[velocity] = steps[-1]
         return Steps(steps, updates)
@@ -47,7 +47,7 @@ class Momentum(Learner):
 
 @dataclass(frozen=True, kw_only=True)
 class Window(Learner):
-    """rate: about the share of a typical error that one update removes, if the whole window has that error.
+    """rate: about the fraction of a typical error that one update removes, if the whole window has that error.
     length: how many of the latest samples each update goes over.
     """
 
@@ -64,32 +64,33 @@ class Window(Learner):
     def description(self) -> str:
         return f"backpropagation over a window of {self.length}"
 
-    def steps(self, lesson: Lesson) -> Steps:
-        # A row holds what the network was given, then the target, then the trust in it, which starts at zero.
-        given, box = lesson.network.given, lesson.network.box
-        outputs, gains = lesson.target.size, lesson.gains() * self.rate / self.length
-        row = Interval(*np.hstack([box, lesson.network.reach, np.outer([0, 1], np.ones(outputs))]))
+    def steps(self, sample: Sample) -> Steps:
+        # A row holds what the network was given, then the target, then its Huber weight, which starts at zero.
+        given, box = sample.network.given, sample.network.box
+        outputs = sample.target.size
+        gains = sample.gains() * self.rate / self.length
+        row = Interval(*np.hstack([box, sample.network.output_range, np.outer([0, 1], np.ones(outputs))]))
         empty = np.concatenate([row.middle[:-outputs], np.zeros(outputs)])
         older = self.length - 1
         low, high = np.tile(row, older)
         kept = learner_state("(window)", len(low), low, high, np.tile(empty, older))
-        window = concatenate([join(given), lesson.target, lesson.trust, kept])
-        # Derived before the window is put in, since the trust stored there depends on the weights too.
+        window = concatenate([join(given), sample.target, sample.huber_weight, kept])
+        # Derived before the window is put in, since the Huber weight stored there depends on the weights too.
         seed = input("(seed)", outputs, low=-1, high=1)
-        gradients = lesson.gradients(seed)
+        gradients = sample.gradients(seed)
 
-        def add_gradient(turn: Turn, totals: list[Value]) -> tuple[list[Value], list[Value]]:
-            sample = turn.rows(window.reshape(self.length, -1))
-            then = spread(sample[: -2 * outputs], given)
-            (predicted,) = substitute([lesson.network.predicted], then)
-            cotangent = (sample[-2 * outputs : -outputs] - predicted) * sample[-outputs:] * gains
-            terms = substitute(gradients, then | {seed: cotangent})
+        def add_gradient(iteration: Turn, totals: list[Value]) -> tuple[list[Value], list[Value]]:
+            past = iteration.rows(window.reshape(self.length, -1))
+            past_inputs = spread(past[: -2 * outputs], given)
+            (predicted,) = substitute([sample.network.predicted], past_inputs)
+            cotangent = (past[-2 * outputs : -outputs] - predicted) * past[-outputs:] * gains
+            terms = substitute(gradients, past_inputs | {seed: cotangent})
             return [total + term for total, term in zip(totals, terms, strict=True)], []
 
-        totals, _ = loop(self.length, add_gradient, [np.zeros(state.size) for state in lesson.network.weights])
+        totals, _ = loop(self.length, add_gradient, [np.zeros(state.size) for state in sample.network.weights])
         return Steps(totals, {kept: window[: kept.size]})
 
 
 def _check_rate(rate: float) -> None:
     if not 0 < rate <= 16:
-        raise InputError(f"a learning rate of {rate:g} is out of range. Use a positive figure, usually under 2.")
+        raise InputError(f"a learning rate of {rate:g} is out of range. Use a positive number, usually under 2.")

@@ -14,22 +14,22 @@ import numpy as np
 
 from ... import codegen as tt
 from ...codegen import AdaptiveLayer, Calibration, Entry, InputError, Interval, Program, Value
-from ..arguments import figures
+from ..arguments import broadcast_setting
 from .base import Learner, learning_entry
 from .evidence import Guard
 
 LAYER = "trim"
 PRIOR = 10.0  # times the model's error; at the default drift, the EKF then remembers about a hundred samples
 MIN_BOUND = 4.0  # prior deviations that a weight may move
-FARTHEST = 1.25  # of the trained range, beyond which the correction stops growing
+MAX_FEATURE = 1.25  # of the trained range, beyond which the correction stops growing
 # Undoing the correction converges while it scales the output by anything from near zero to 2.8.
-UNDO_STEPS, UNDO_SHARE = 8, 0.7
+UNDO_STEPS, UNDO_RELAXATION = 8, 0.7
 SETTLING_TIMES, LONG_STREAK = 5, 2**14
 WARMUP = 50  # calls, during which the copy that learning sees is primed too
 
 
 @dataclass(frozen=True)
-class Trim:
+class OutputCorrection:
     """What a fit knows about its model.
 
     error: the RMSE of each output.
@@ -43,38 +43,43 @@ class Trim:
     time_constant: float
 
     @classmethod
-    def stored(cls, settings: Any) -> Trim:
+    def stored(cls, settings: Any) -> OutputCorrection:
         try:
-            trim = cls(**settings)
-            if trim.time_constant >= 1 and np.less(trim.low, trim.high).all():
-                return trim
+            correction = cls(**settings)
+            if correction.time_constant >= 1 and np.less(correction.low, correction.high).all():
+                return correction
         except (TypeError, ValueError):
             pass
         raise InputError("the model's settings for learning are damaged. Fit it again.")
 
 
-def with_trim(program: Program, trim: Trim, learner: Learner, calibration: Calibration) -> Program:
+def with_output_correction(
+    program: Program, correction: OutputCorrection, learner: Learner, calibration: Calibration
+) -> Program:
     """Adds `learn` to a model with one input, one output and a `prime` that takes the input and the measured output.
 
     The correction weighs the outputs and the inputs, each as it is and through two lags. That spans a change of
     offset or of gain, and most of a change of speed.
     """
     step, prime = program.step, program.entries["prime"]
-    ((signal, modelled),), inputs = tt.outputs_of(step).items(), tt.inputs_of(prime)
+    ((signal, modelled),) = tt.outputs_of(step).items()
+    inputs = tt.inputs_of(prime)
     output, command, measured = (value.reshape(-1) for value in (modelled, *inputs))
     count, width = output.size, output.size + command.size
-    error = figures(trim.error, (count,), "the model's error", "positive")
-    trained = Interval(*(figures(side, (width,), "the trained range") for side in (trim.low, trim.high)))
+    error = broadcast_setting(correction.error, (count,), "the model's error", "positive")
+    trained = Interval(
+        *(broadcast_setting(side, (width,), "the trained range") for side in (correction.low, correction.high))
+    )
 
     # Weights are in prior deviations. Each may move its output by at least half of the trained range.
     unit = PRIOR * error
     bound = max(MIN_BOUND, 2 ** np.ceil(np.log2(np.max(trained.radius[:count] / unit))))
     layer = AdaptiveLayer(f"weights of {LAYER}", np.zeros((count, 3 * width + 1)), bound=bound)
-    lags = tt.state("(lags)", (2, width), low=-FARTHEST, high=FARTHEST)
-    shares = np.minimum(1, np.array([[4.0], [1.0]]) / (trim.time_constant + 1))
+    lags = tt.state("(lags)", (2, width), low=-MAX_FEATURE, high=MAX_FEATURE)
+    lag_gains = np.minimum(1, np.array([[4.0], [1.0]]) / (correction.time_constant + 1))
 
     def scaled(output: Value) -> Value:
-        return tt.clip((tt.concatenate([output, command]) - trained.middle) / trained.radius, -FARTHEST, FARTHEST)
+        return tt.clip((tt.concatenate([output, command]) - trained.middle) / trained.radius, -MAX_FEATURE, MAX_FEATURE)
 
     def gaps(output: Value) -> Value:
         return tt.stack([scaled(output) - lags[0], lags[0] - lags[1]])
@@ -84,15 +89,16 @@ def with_trim(program: Program, trim: Trim, learner: Learner, calibration: Calib
         return output + unit * layer(features)
 
     def undo(_: tt.Turn, guess: list[Value]) -> tuple[list[Value], list[Value]]:
-        better = guess[0] + UNDO_SHARE * (measured - corrected(guess[0], gaps(measured) * (np.arange(width) >= count)))
+        residual = measured - corrected(guess[0], gaps(measured) * (np.arange(width) >= count))
+        better = guess[0] + UNDO_RELAXATION * residual
         return [tt.clip(better, *measured.range)], []
 
     with tt.named(LAYER):
         now = calibration.extremes_of(modelled).hull(measured.range)
-        reach = signal.range.hull(now) if signal.range else now
+        output_range = signal.range.hull(now) if signal.range else now
         ahead = gaps(output)
-        outputs = {replace(signal, range=reach): corrected(output, ahead)}
-        step = tt.entry(tt.inputs_of(step), outputs, tt.updates_of(step) | {lags: lags + shares * ahead})
+        outputs = {replace(signal, range=output_range): corrected(output, ahead)}
+        step = tt.entry(tt.inputs_of(step), outputs, tt.updates_of(step) | {lags: lags + lag_gains * ahead})
 
         # The observer needs the measurement as the factory model would give it. The lags follow the steady part of
         # that alone, since the exact inverse of a correction that has learned a delay is unstable.
@@ -101,12 +107,12 @@ def with_trim(program: Program, trim: Trim, learner: Learner, calibration: Calib
         undone = steady + measured - corrected(steady, behind)
         updates = tt.updates_of(prime)
         updates = dict(zip(updates, tt.substitute(updates.values(), {measured: undone}), strict=True))
-        prime = tt.entry(inputs, tt.outputs_of(prime), updates | {lags: lags + shares * behind})
+        prime = tt.entry(inputs, tt.outputs_of(prime), updates | {lags: lags + lag_gains * behind})
 
     step, prime, unobserved = _with_free_copy(step, prime)
     learner = replace(learner, noise=tuple(error) if learner.noise is None else learner.noise)
     # The correction is linear and its prior is narrow, so a whole transient is safe to learn from, and one win will do.
-    settling = max(Guard.patience, round(SETTLING_TIMES * trim.time_constant))
+    settling = max(Guard.patience, round(SETTLING_TIMES * correction.time_constant))
     guard = Guard(burst=settling, patience=settling, streak=LONG_STREAK, whitening=0.0)
     learn = learning_entry(unobserved, [layer], learner, guard=guard)
     return replace(program, entries={**program.entries, "step": step, "prime": prime, "learn": learn})

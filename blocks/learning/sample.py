@@ -14,18 +14,18 @@ from .evidence import Evidence
 from .trainable import Learnable
 
 TYPICAL_POINTS = 256
-WEAKEST_SLOPE = 0.2  # of the steepest output's, each as a share of its range
+MIN_SENSITIVITY = 0.2  # of the most sensitive output's, each as a fraction of its range
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """Errors are the target less the prediction, in physical units."""
+class Sample:
+    """Residuals are the target less the prediction, in physical units."""
 
     network: Learnable
     target: Value
     noise: Array
-    trust: Value  # one, or for a wild sample the share of its error that is believable
-    trusted_error: Value
+    huber_weight: Value  # one, or for an outlier the fraction of its residual that is believable
+    clipped_residual: Value
     evidence: Evidence | None  # None where every step is adopted
 
     def gradients(self, cotangent: Value) -> list[Value]:
@@ -47,9 +47,9 @@ class Lesson:
         An output that the weights hardly move gets less, since correcting it would throw the others far off.
         """
         squares = np.mean(np.sum(self.typical_jacobians[:, :, first_weight:] ** 2, axis=2), axis=0)
-        widths = np.maximum(self.network.reach.radius, self.noise)
-        least = (WEAKEST_SLOPE * widths) ** 2 * np.max(squares / widths**2)
-        return np.asarray(1 / np.where(squares > 0, np.maximum(squares, least), np.inf))
+        widths = np.maximum(self.network.output_range.radius, self.noise)
+        floor = (MIN_SENSITIVITY * widths) ** 2 * np.max(squares / widths**2)
+        return np.asarray(1 / np.where(squares > 0, np.maximum(squares, floor), np.inf))
 
 
 @dataclass(frozen=True)
@@ -58,4 +58,4 @@ class Steps:
 
     layers: Sequence[Value]
     memory: dict[Value, Value]  # the next value of any state that the learner keeps
-    against_offset: Sequence[Value] = ()  # the offset's share of a gradient step, unless `layers` are gradient steps
+    against_offset: Sequence[Value] = ()  # the offset's fraction of a gradient step, unless `layers` are gradient steps

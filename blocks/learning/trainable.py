@@ -14,7 +14,7 @@ from ...codegen import AdaptiveLayer, Calibration, Interval, Value, bounds, grad
 class Learnable:
     inputs: Sequence[Value]
     predicted: Value  # the outputs, side by side
-    reach: Interval  # how far learning may move them
+    output_range: Interval  # how far learning may move them
     layers: Sequence[AdaptiveLayer]
     weights: Sequence[Value]  # the layers' own, or stand-ins for them
     calibration: Calibration | None = None  # serves for memory that declares no range

@@ -14,14 +14,14 @@ from numpy.typing import ArrayLike
 
 from ... import codegen as tt
 from ...codegen import Array, Calibration, InputError, Interval, Operand, Program, Signal, Value
-from ..arguments import figures, looked_up
+from ..arguments import broadcast_setting, looked_up
 from .signals import addressable, as_input, joined, separated, spread, trained_range
 from .sources import Ranges, Trained, read_plant
 
 Names = str | Sequence[str]
 
 DEFAULT_NOISE = 0.001  # of an output's trained span
-AT_REST = 1e-9  # of a range's radius: the most that a trimmed state moves in a sample, or misses what was asked
+AT_REST = 1e-9  # of a range's radius: the most that a trimmed state moves in a sample, or is off its target
 TRIM_STARTS = 8
 
 
@@ -61,7 +61,7 @@ class PlantModel:
     ) -> None:
         self.feedback: dict[str, str] = dict(feedback or {})
         if sample_time is not None:
-            figures(sample_time, (), "`sample_time`", "positive")
+            broadcast_setting(sample_time, (), "`sample_time`", "positive")
         if isinstance(source, PlantModel):
             program, known_noise, self._trained = source.program, source._noise, source._trained
             self.feedback = source.feedback | self.feedback
@@ -79,7 +79,8 @@ class PlantModel:
         program, self.command_inputs = _with_commands(program, commands, disturbances, self.feedback)
         self.program: Program = tt.simplify(program)
 
-        outputs, commanded = tt.outputs_of(self.program.step), set(self.command_inputs)
+        outputs = tt.outputs_of(self.program.step)
+        commanded = set(self.command_inputs)
         others = {value.signal.name: value for value in tt.inputs_of(self.program.step) if value not in commanded}
         results = {signal.name: value for signal, value in outputs.items()}
         if self.program.has_memory and (strays := [name for name in self.feedback if name not in others]):
@@ -106,11 +107,12 @@ class PlantModel:
         columns = dict.fromkeys(name for signal in self.observed for name in signal.element_names())
         for name, deviation in (noise or {}).items():
             looked_up(name, columns, "output")
-            figures(deviation, (), f"the noise of '{name}'", "positive")
+            broadcast_setting(deviation, (), f"the noise of '{name}'", "positive")
 
     def memory_behind(self, roots: Iterable[Value]) -> dict[Value, Value]:
         """The next values of the inputs that are fed back, and of the states that they or the roots follow from."""
-        roots, updates = list(roots), tt.updates_of(self.program.step)
+        roots = list(roots)
+        updates = tt.updates_of(self.program.step)
         needed = {state: self.next_state[state] for state in self.fed_back}
         while found := set(tt.variables_of([*roots, *needed.values()])) & set(updates) - set(needed):
             needed |= {state: update for state, update in updates.items() if state in found}
@@ -166,11 +168,12 @@ class PlantModel:
     @cached_property
     def measured_states(self) -> Array | None:
         """Which state each output is, if the outputs are all the states and nothing else."""
-        outputs, count = tt.join(self.observed.values()), self.states.size
+        outputs = tt.join(self.observed.values())
+        count = self.states.size
         if not (outputs.is_selection and set(tt.variables_of([outputs])) <= set(self.next_state)):
             return None
-        places = self.observe(np.arange(count), np.zeros(self.commands.size + self.disturbances.size)).astype(int)
-        return places if sorted(places) == [*range(count)] else None
+        indices = self.observe(np.arange(count), np.zeros(self.commands.size + self.disturbances.size)).astype(int)
+        return indices if sorted(indices) == [*range(count)] else None
 
     @cached_property
     def measured(self) -> Value:
@@ -197,8 +200,8 @@ class PlantModel:
 
         The state saturates to a range that the Program declares, as it does in a runner.
         """
-        following = np.clip(self._evaluate(np.hstack([x, u, d]))[: self.states.size], *self._declared)
-        return following, self.observe(following, u, d)
+        next_state = np.clip(self._evaluate(np.hstack([x, u, d]))[: self.states.size], *self._declared)
+        return next_state, self.observe(next_state, u, d)
 
     def observe(self, x: ArrayLike, u: ArrayLike, d: ArrayLike = ()) -> Array:
         return self._evaluate(np.hstack([x, u, d]))[self.states.size :]
@@ -210,9 +213,10 @@ class PlantModel:
         loads = {}
         for command in self.command_inputs:
             signal = command.signal
-            most, labels = trained_range(signal).radius, [f"{name} load" for name in signal.element_names()]
+            bound = trained_range(signal).radius
+            labels = [f"{name} load" for name in signal.element_names()]
             loads[command] = tt.input(
-                f"{signal.name} load", signal.size, low=-most, high=most, units=signal.units, labels=labels
+                f"{signal.name} load", signal.size, low=-bound, high=bound, units=signal.units, labels=labels
             )
         inputs = [*tt.inputs_of(self.program.step), *loads.values()]
         step = tt.rewire(
@@ -238,13 +242,18 @@ class PlantModel:
         """
         from scipy.optimize import least_squares  # here, since every compile imports the blocks
 
-        given, count, signals = dict(given or {}), self.states.size, self._point_signal
+        given = dict(given or {})
+        count = self.states.size
+        signals = self._point_signal
         names = [*signals.labels, *self.outputs.labels]
-        places = {name: k for k, name in enumerate(names)}
-        pinned = {looked_up(name, places, "signal"): float(figures(x, (), f"'{name}'")) for name, x in given.items()}
+        indices = {name: k for k, name in enumerate(names)}
+        pinned = {
+            looked_up(name, indices, "signal"): float(broadcast_setting(x, (), f"'{name}'"))
+            for name, x in given.items()
+        }
         held = {k: x for k, x in pinned.items() if count <= k < signals.size}
-        aims = {k: x for k, x in pinned.items() if k not in held}
-        first_held = count + self.commands.size * bool(aims)
+        targets = {k: x for k, x in pinned.items() if k not in held}
+        first_held = count + self.commands.size * bool(targets)
         free = [k for k in range(first_held) if k not in held]
         assert signals.range and self.outputs.range and self.states.initial is not None
         box = Interval(*np.hstack([signals.range, self.outputs.range]))
@@ -252,28 +261,30 @@ class PlantModel:
             if not box.low[k] <= value <= box.high[k]:
                 raise InputError(f"'{names[k]}' cannot be {value:g}. Keep it from {box.low[k]:g} to {box.high[k]:g}.")
         start = np.append(self.states.initial, trained_range(signals).middle[count:])
-        start[list(held)], unit = list(held.values()), np.where(box.radius > 0, box.radius, 1)
-        scale = np.append(unit[:count], unit[list(aims)])
+        start[list(held)] = list(held.values())
+        unit = np.where(box.radius > 0, box.radius, 1)
+        scale = np.append(unit[:count], unit[list(targets)])
 
-        def point_at(moves: Array) -> Array:
+        def point_at(offsets: Array) -> Array:
             point = start.copy()
-            point[free] += moves * unit[free]
+            point[free] += offsets * unit[free]
             return point
 
-        def residual(moves: Array) -> Array:
-            point = point_at(moves)
-            following, outputs = np.split(self._evaluate(point), [count])
-            misses = np.append(point, outputs)[list(aims)] - list(aims.values())
-            return np.asarray(np.append(following - point[:count], misses) / scale)
+        def residual(offsets: Array) -> Array:
+            point = point_at(offsets)
+            next_state, outputs = np.split(self._evaluate(point), [count])
+            errors = np.append(point, outputs)[list(targets)] - list(targets.values())
+            return np.asarray(np.append(next_state - point[:count], errors) / scale)
 
-        def jacobian(moves: Array) -> Array:
-            rows, identity = self._jacobian(point_at(moves)), np.eye(len(start))
-            rows = np.vstack([rows[:count] - identity[:count], np.vstack([identity, rows[count:]])[list(aims)]])
+        def jacobian(offsets: Array) -> Array:
+            rows = self._jacobian(point_at(offsets))
+            identity = np.eye(len(start))
+            rows = np.vstack([rows[:count] - identity[:count], np.vstack([identity, rows[count:]])[list(targets)]])
             return np.asarray(rows[:, free] * unit[free] / scale[:, None])
 
         low, high = (np.array(box.at(np.array(free))) - start[free]) / unit[free] + [[-AT_REST], [AT_REST]]
-        shares = np.random.default_rng(0).uniform(0.3, 0.7, (TRIM_STARTS, len(free)))
-        for guess in 0 * low, (low + high) / 2, *(low + shares * (high - low)):
+        fractions = np.random.default_rng(0).uniform(0.3, 0.7, (TRIM_STARTS, len(free)))
+        for guess in 0 * low, (low + high) / 2, *(low + fractions * (high - low)):
             found = least_squares(residual, guess, jacobian, (low, high), "dogbox", gtol=None, xtol=1e-14, max_nfev=60)
             if np.abs(found.fun).max() < AT_REST:
                 x, u, d = np.split(point_at(found.x), [count, count + self.commands.size])
@@ -287,7 +298,8 @@ class PlantModel:
         """A discrete `control.StateSpace` in deviations from the point, from the commands and then the disturbances."""
         import control  # here, since every compile imports the blocks
 
-        rows, count = self._jacobian(np.hstack((point or self.trim())[:3])), self.states.size
+        rows = self._jacobian(np.hstack((point or self.trim())[:3]))
+        count = self.states.size
         # python-control keeps the dot for a subsystem's signals.
         labels = [label.replace(".", "_") for label in (*self._point_signal.labels, *self.outputs.labels)]
         names = {"states": labels[:count], "inputs": labels[count : rows.shape[1]], "outputs": labels[rows.shape[1] :]}
@@ -306,7 +318,8 @@ class PlantModel:
     @cached_property
     def _symbolic(self) -> tuple[Value, Value]:
         """x, u and d as one input, and f and h of it as one vector."""
-        point, edges = as_input(self._point_signal), np.cumsum([self.states.size, self.commands.size])
+        point = as_input(self._point_signal)
+        edges = np.cumsum([self.states.size, self.commands.size])
         return point, tt.concatenate(self.equations(point[: edges[0]], point[slice(*edges)], point[edges[1] :]))
 
     @cached_property
@@ -342,7 +355,8 @@ def _with_commands(
 
     def marked(names: Names) -> Array:
         # A fitted model's input is "u", and so may one of its columns be. A list means the column.
-        offered, found = (elements | spans if isinstance(names, str) else spans | elements), np.zeros(len(labels), bool)
+        offered = elements | spans if isinstance(names, str) else spans | elements
+        found = np.zeros(len(labels), bool)
         for name in [names] if isinstance(names, str) else names:
             found[looked_up(name, offered, "input")] = True
         return found

@@ -41,13 +41,16 @@ def reduced(plant: PlantModel, point: OperatingPoint, max_order: int, negligible
             f"this block moves one command, and the plant has {list(plant.commands.labels)}. Choose one, as "
             f"PlantModel(plant, commands=['{plant.commands.labels[0]}'])."
         )
-    full, unit = plant.linearise(point)[:, 0], trained_range(plant.outputs).radius
+    full = plant.linearise(point)[:, 0]
+    unit = trained_range(plant.outputs).radius
     growth = np.log(max(np.abs(full.poles()).max(), 0.5))
     samples = int(np.clip(TIME_CONSTANTS / max(abs(growth), 1e-9), MIN_SAMPLES + full.nstates, MAX_SAMPLES))
     discount = np.exp(max(growth, 0))  # or an unstable mode would make all the others look negligible
-    response, state = np.zeros((plant.outputs.size, 1, 2 * samples + 1)), full.B
+    response = np.zeros((plant.outputs.size, 1, 2 * samples + 1))
+    state = full.B
     for k in range(1, response.shape[2]):
-        response[..., k], state = (full.C @ state + full.D * (k == 1)) / unit[:, None], full.A @ state / discount
+        response[..., k] = (full.C @ state + full.D * (k == 1)) / unit[:, None]
+        state = full.A @ state / discount
     if not response.any():
         raise InputError(f"'{plant.commands.labels[0]}' moves no output at {point.outputs}. Choose another point.")
     values = control.eigensys_realization(response, 1, samples, samples)[1]
@@ -66,7 +69,8 @@ class Realisation:
         import control
         from scipy.linalg import null_space
 
-        system, self.outputs = reduced(plant, point, len(order) + MAX_HIDDEN), len(order)
+        system = reduced(plant, point, len(order) + MAX_HIDDEN)
+        self.outputs = len(order)
         a, b, c = system.A, system.B, system.C[order]
         own = _independent_rows(c)
         others = null_space(c[own]).T
@@ -82,10 +86,14 @@ class Realisation:
         a, b = to_z @ a @ from_z, (to_z @ b)[:, 0]
 
         assert plant.outputs.range and plant.commands.range
-        self.command, self.rest = float(point.commands[0]), np.append(point.outputs[order], np.zeros(len(others)))
-        sensed, count = plant.outputs.range.at(order), self.outputs
-        reach = np.abs(np.hstack([sensed, plant.commands.range]) - np.append(self.rest[:count], self.command)).max(0)
-        peaks = peak_response(a[count:, count:], np.column_stack([a[count:, :count], b[count:]]) * reach)
+        self.command = float(point.commands[0])
+        self.rest = np.append(point.outputs[order], np.zeros(len(others)))
+        sensed = plant.outputs.range.at(order)
+        count = self.outputs
+        max_deviation = np.abs(
+            np.hstack([sensed, plant.commands.range]) - np.append(self.rest[:count], self.command)
+        ).max(0)
+        peaks = peak_response(a[count:, count:], np.column_stack([a[count:, :count], b[count:]]) * max_deviation)
         unit = np.append(np.ones(count), peaks)
         self.a, self.b = a * unit / unit[:, None], b / unit
         self.range = Interval(
@@ -114,7 +122,8 @@ class Realisation:
 
     def filtered(self, name: str, outputs: Value, applied: Value) -> Filtered:
         """One sample of the filter. `applied` has acted since the last call; the first finds the plant at rest."""
-        count, started = self.outputs, tt.state(f"{name} started", low=0, high=1)
+        count = self.outputs
+        started = tt.state(f"{name} started", low=0, high=1)
         kept = kept_within(name, self.range)
         with tt.named(name):
             held = tt.concatenate([outputs - self.rest[:count], applied.reshape(1) - self.command])

@@ -12,7 +12,7 @@ import onnx
 
 from ... import codegen as tt
 from ...codegen import Array, InputError, Interval, Program, Signal
-from ..learning.output_correction import Trim
+from ..learning.output_correction import OutputCorrection
 
 Ranges = Mapping[str, Mapping[str, Any]]
 Noise = dict[str, float]
@@ -28,7 +28,8 @@ def read_plant(source: Any, sample_time: float | None, ranges: Ranges) -> tuple[
         program, metadata = tt.read_onnx(model, ranges=ranges), tt.metadata_of(model)
         if "trim" not in metadata:
             return program, {}, {}
-        fitted, signals = Trim.stored(metadata["trim"]), [*program.step.outputs, tt.inputs_of(program.step)[0].signal]
+        fitted = OutputCorrection.stored(metadata["trim"])
+        signals = [*program.step.outputs, tt.inputs_of(program.step)[0].signal]
         columns = [name for signal in signals for name in signal.element_names()]
         trained = zip(fitted.low, fitted.high, strict=True)
         return program, dict(zip(columns, fitted.error, strict=False)), dict(zip(columns, trained, strict=True))
@@ -69,8 +70,8 @@ def _linear_program(system: Any, sample_time: float | None, ranges: Ranges) -> P
 
     inputs, outputs = signal("inputs", system.input_labels), signal("outputs", system.output_labels)
     assert inputs.range and outputs.range
-    most = _state_bound(system, inputs.range, outputs.range)
-    state = Signal.checked("state", system.nstates, "state", -most, most, labels=system.state_labels)
+    bound = _state_bound(system, inputs.range, outputs.range)
+    state = Signal.checked("state", system.nstates, "state", -bound, bound, labels=system.state_labels)
     x, u = tt.declare(state), tt.declare(inputs)
     step = tt.entry(
         [u], {replace(outputs, role="output"): system.C @ x + system.D @ u}, {x: system.A @ x + system.B @ u}
@@ -84,8 +85,8 @@ def _state_bound(system: Any, inputs: Interval, outputs: Interval) -> Array:
 
     drive = system.B * inputs.magnitude
     try:
-        spread = drive @ drive.T + 1e-12 * np.sum(drive**2) * np.eye(system.nstates)
-        gain = control.dlqe(system.A, np.eye(system.nstates), system.C, spread, np.diag(outputs.magnitude**2))[0]
+        covariance = drive @ drive.T + 1e-12 * np.sum(drive**2) * np.eye(system.nstates)
+        gain = control.dlqe(system.A, np.eye(system.nstates), system.C, covariance, np.diag(outputs.magnitude**2))[0]
     except (np.linalg.LinAlgError, ValueError):
         raise InputError("an unstable mode of the system shows in no output. Remove it, or measure it.") from None
     driven = np.hstack([(system.B - gain @ system.D) * inputs.magnitude, gain * outputs.magnitude])

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from ... import codegen as tt
 from ...codegen import InputError, Program, Value
-from ..arguments import figures, range_of
+from ..arguments import broadcast_setting, range_of
 
 LOWEST_VALID = 2.0**-10  # of a sensor's range, above its low end
 MAX_PATIENCE = 10_000
@@ -51,7 +51,8 @@ def supervisor(
     """
     low, high = range_of(outputs, "outputs")
     off, full = range_of(commands, "commands")
-    lowest, limits = low + LOWEST_VALID * (high - low), figures(limit, outputs.shape, "the limit")
+    lowest = low + LOWEST_VALID * (high - low)
+    limits = broadcast_setting(limit, outputs.shape, "the limit")
     if np.any((limits <= lowest) | (limits >= high)):
         raise InputError(f"the limit must lie inside the range of '{outputs.signal.name}', or it cannot be seen.")
     counts = range(1, MAX_PATIENCE + 1)
@@ -66,12 +67,13 @@ def supervisor(
         valid = measured > lowest
         readings = tt.where(valid, measured, low)
         wanted_or_off = tt.where(wanted > off, wanted, off)
-        causes, updates = tt.where(valid, 0, Trip.LOST), {}
+        causes = tt.where(valid, 0, Trip.LOST)
+        updates = {}
         if stuck_after is not None:
             last = tt.state("last readings", outputs.shape, initial=low, low=low, high=high)
-            most = MAX_PATIENCE if stuck_after == "auto" else stuck_after
-            repeats = tt.state("repeats", outputs.shape, low=0, high=most)
-            updates = {last: readings, repeats: tt.where(readings == last, tt.minimum(repeats + 1, most), 0)}
+            max_repeats = MAX_PATIENCE if stuck_after == "auto" else stuck_after
+            repeats = tt.state("repeats", outputs.shape, low=0, high=max_repeats)
+            updates = {last: readings, repeats: tt.where(readings == last, tt.minimum(repeats + 1, max_repeats), 0)}
             if stuck_after == "auto":
                 started = last > lowest
                 step = tt.where(started, (readings - last) / (high - low), 0)

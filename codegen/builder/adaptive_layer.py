@@ -17,7 +17,7 @@ from ..ir.program import Program
 from ..ranges.calibration import LEARNED_FRACTION, Calibration
 from .value import Value, declare
 
-DEFAULT_REACH = 4.0  # an output with no declared range may move this many times as far as it does now
+DEFAULT_WIDENING = 4.0  # an output with no declared range may move this many times as far as it does now
 BOUND_IN_DEVIATIONS = 4.0  # a power of two, so that in integers a correction adds without bias
 
 
@@ -31,7 +31,8 @@ class AdaptiveLayer:
 
     def __init__(self, name: str, initial: ArrayLike, *, prior_std: float = 1.0, bound: float | None = None) -> None:
         self.initial: Array = np.asarray(initial, np.float64)
-        self.prior_std, self.bound = prior_std, BOUND_IN_DEVIATIONS * prior_std if bound is None else bound
+        self.prior_std = prior_std
+        self.bound = BOUND_IN_DEVIATIONS * prior_std if bound is None else bound
         if self.initial.ndim != 2 or not len(self.initial) or self.initial.shape[1] < 2:
             raise InputError(
                 f"the weights of '{name}' are shaped {list(self.initial.shape)}. Give a row for each output, with a "
@@ -74,14 +75,16 @@ def make_adaptive(
     """
     layers = _dense_layers(program, names)
     layers = layers[frozen([(layer.size, layer.operands[0].size + 1) for layer in layers]) :]
-    step, users = program.step, users_of(program.step.nodes)
-    outputs, stretch = {}, 1.0
+    step = program.step
+    users = users_of(program.step.nodes)
+    outputs = {}
+    stretch = 1.0
     for signal, node in step.outputs.items():
         now = calibration.seen[node]
-        default = _with_size(now).widened(DEFAULT_REACH)
-        reach = signal.range.hull(now) if signal.range else default
-        outputs[replace(signal, range=reach)] = node
-        stretch = max(stretch, float(np.max(np.abs(np.array(reach) - now.middle) / default.radius)))
+        default = _with_size(now).widened(DEFAULT_WIDENING)
+        output_range = signal.range.hull(now) if signal.range else default
+        outputs[replace(signal, range=output_range)] = node
+        stretch = max(stretch, float(np.max(np.abs(np.array(output_range) - now.middle) / default.radius)))
     feeding = set(schedule(layer.operands[0] for layer in layers))
     adaptive: list[AdaptiveLayer] = []
 

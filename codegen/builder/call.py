@@ -37,7 +37,8 @@ def call(
     """
     if entry not in program.entries:
         raise InputError(f"there is no entry '{entry}' to call. Choose among {', '.join(program.entries)}.")
-    called, own = program.entries[entry], {node.data.name: node for node in program.states}
+    called = program.entries[entry]
+    own = {node.data.name: node for node in program.states}
     if unknown := sorted(set(states or ()) - set(own)):
         raise InputError(f"the program has no state '{unknown[0]}'. Its states are {sorted(own)}.")
     if adaptive := [name for name in states or () if own[name].data.role in ("weights", "covariance")]:

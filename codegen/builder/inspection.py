@@ -61,7 +61,8 @@ def bounds(values: Sequence[Value], calibration: Calibration | None = None) -> l
 
 def evaluator(arguments: Sequence[Value], result: Value) -> Callable[[Array], Array]:
     """The result in float64, of arguments side by side on the last axis. Other states are at their initial values."""
-    evaluate, given = Evaluator(entry(arguments, {"result": result})), set(arguments)
+    evaluate = Evaluator(entry(arguments, {"result": result}))
+    given = set(arguments)
     initial = {v.node: v.node.data.initial[None] for v in variables_of([result]) if v not in given and not v.is_input}
 
     def function(values: Array) -> Array:

@@ -347,7 +347,7 @@ def loop(
 ) -> tuple[list[Value], list[Value]]:
     """A loop that stays a loop in C.
 
-    body(turn, carried) gives the next carried values and any rows to emit. The result is the last
+    body(iteration, carried) gives the next carried values and any rows to emit. The result is the last
     carried values and the emitted rows, stacked.
     """
     if count < 1:
@@ -369,4 +369,4 @@ def loop(
 def map_rows(function: Callable[[Value], Value], x: Value) -> Value:
     if len(x) <= MAX_UNROLLED_ROWS or op.is_constant(x.node):
         return stack([function(x[k]) for k in range(len(x))])
-    return loop(len(x), lambda turn, _: ([], [function(turn.rows(x))]))[1][0]
+    return loop(len(x), lambda iteration, _: ([], [function(iteration.rows(x))]))[1][0]

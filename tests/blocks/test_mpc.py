@@ -181,7 +181,7 @@ def test_bad_settings_are_named(changes, message):
 
 
 @pytest.mark.parametrize(
-    ("following", "message"), [(A @ X, "no effect"), (X + tt.sqrt(U[:2]), "slope may be infinite")]
+    ("following", "message"), [(A @ X, "no effect"), (X + tt.sqrt(U[:2]), "Jacobian may be infinite")]
 )
 def test_bad_models_are_named(following, message):
     with pytest.raises(tt.InputError, match=message):

@@ -225,7 +225,7 @@ def test_weights_that_saturate_the_old_build_still_give_their_model(released):
 
 def test_the_identity_ignores_the_learners_rule_and_the_layers_names(current, monkeypatch):
     old, blob = current
-    monkeypatch.setattr(base, "WILD", 5.0)
+    monkeypatch.setattr(base, "OUTLIER_FACTOR", 5.0)
     model = onnx.load_model_from_string(old.model)
     model.graph.node[0].name = "renamed"
     new = compile_model(model, **old.options | {"learn": blocks.Ekf(drift=0.002), "precision": "float32"})

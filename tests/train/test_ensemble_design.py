@@ -37,28 +37,28 @@ def coupled():
     tracker = Tracker(tt.input("y", 3, low=-9, high=12), tt.input("u", 2, low=-6, high=6), REFERENCE, [0.3, 2])
     task = Task(tracker=tracker, low=[0, -1], high=2, step=1, effort=[1, 2], noise=0.01, disturbance=0.1)
     modes = [Mode(lambda x, u, k=k: a @ x + k * b @ u + 0.1, np.zeros(4), [0, 0]) for k in (1, 2)]
-    rehearsal = EnsembleDesigner(lambda k: modes[int(k[0]) - 1], task, GAIN, [1, 2], episodes=5)._rehearsal
-    rehearsal.episodes.noise[0] = 0  # the block starts its reference from the first measurement
+    batch = EnsembleDesigner(lambda k: modes[int(k[0]) - 1], task, GAIN, [1, 2], episodes=5)._batch
+    batch.episodes.noise[0] = 0  # the block starts its reference from the first measurement
     networks = Networks(np.tile(0.1 * np.eye(2, 11).ravel(), (2, 1)), [tracker.measured], 0, np.ones(22))
     networks = networks.widened(2, rng, GAIN)
-    return modes, rehearsal, replace(networks, weights=networks.weights + rng.normal(0, 0.02, networks.weights.shape))
+    return modes, batch, replace(networks, weights=networks.weights + rng.normal(0, 0.02, networks.weights.shape))
 
 
 def test_training_sees_the_cost_that_the_block_has_on_the_plant(coupled):
-    modes, rehearsal, networks = coupled
-    run, task = rehearsal.run(networks), rehearsal.task
-    flights = zip(modes, networks.programs("expert", "gains"), rehearsal.conditions, strict=True)
-    flown = [mode.cost(task.tracker.program(gains), k, task, rehearsal.episodes) for mode, gains, k in flights]
+    modes, batch, networks = coupled
+    run, task = batch.run(networks), batch.task
+    flights = zip(modes, networks.programs("expert", "gains"), batch.conditions, strict=True)
+    flown = [mode.cost(task.tracker.program(gains), k, task, batch.episodes) for mode, gains, k in flights]
     moves = np.abs(np.diff(run.arguments[..., 4:6], axis=0))
     assert 0.01 < np.isclose(moves, task.tracker.largest_move).mean() < 0.5
     np.testing.assert_allclose(run.costs, flown, rtol=1e-3)
 
 
 def test_gradients_match_finite_differences(coupled):
-    _, rehearsal, networks = coupled
-    gradient, _ = rehearsal.derivatives(networks, rehearsal.run(networks))
+    _, batch, networks = coupled
+    gradient, _ = batch.derivatives(networks, batch.run(networks))
     for nudge in np.random.default_rng(1).normal(0, 1e-7, (4, *gradient.shape)):
-        up, down = (rehearsal.run(replace(networks, weights=networks.weights + d)).costs for d in (nudge, -nudge))
+        up, down = (batch.run(replace(networks, weights=networks.weights + d)).costs for d in (nudge, -nudge))
         np.testing.assert_allclose(np.sum(gradient * nudge, axis=1), (up - down) / 2, rtol=2e-3)
 
 
@@ -66,7 +66,7 @@ def test_a_tuned_controller_is_as_good_as_the_best_constant_gains_that_scipy_fin
     alone = designer_for([3])
 
     def cost(gains):
-        return alone._rehearsal.run(Networks(gains[None], [TRACKER.measured], 0, np.ones(5))).costs[0]
+        return alone._batch.run(Networks(gains[None], [TRACKER.measured], 0, np.ones(5))).costs[0]
 
     best = minimize(lambda gains: np.log(cost(gains)), [0.1, -1, 0, 0, 0], options={"gtol": 1e-3})
     assert alone._tuned[1][0] == pytest.approx(np.exp(best.fun), rel=0.02)

@@ -14,7 +14,7 @@ from ...blocks.control.lqi import Lqi, ScheduledLqi
 from ...blocks.control.mrac.controller import Mrac, least_squares_weights
 from ...blocks.control.mrac.uncertainty import Adaptation
 from ...blocks.control.reference_model import ReferenceModel
-from ...blocks.learning.ekf import LARGEST_DRIFT
+from ...blocks.learning.ekf import MAX_DRIFT
 from ...blocks.plants.model import OperatingPoint, PlantModel
 from ...blocks.plants.realisation import Realisation, reduced
 from ...blocks.plants.signals import as_input, part, trained_range
@@ -117,7 +117,7 @@ def design_mrac(
             fade=FADE / reference.frequency,
             recovery=RECOVERY / reference.frequency,
             adaptation=Adaptation(
-                dead_zone=dead_zone, drift=LARGEST_DRIFT, smoothing=smoothing, least_effect=float(least_effect)
+                dead_zone=dead_zone, drift=MAX_DRIFT, smoothing=smoothing, least_effect=float(least_effect)
             ),
             realisation=form.realisation,
         )

@@ -14,8 +14,8 @@ from ..optimisation.sensitivity import Simulation
 from ..threads import one_thread
 
 EFFECTS = (0.5, 1.1)  # of the actuator, over the runs
-DOUBT = 0.1  # how far the estimate of that effect may be off, as a fraction
-RELIANCE = 0.2  # the cost of the baseline's integral, on the scale of `effort`
+EFFECT_ERROR = 0.1  # how far the estimate of that effect may be off, as a fraction
+INTEGRAL_WEIGHT = 0.2  # the cost of the baseline's integral, on the scale of `effort`
 DECAY = 2e-7
 SETTLING, HOLD, RUN = 6, (5, 7), 20  # in time constants of the reference model
 
@@ -32,7 +32,7 @@ class Actuator:
         if not (0 < self.frequency < np.inf and 0 < self.damping < np.inf and self.rate_limit > 0):
             raise InputError("an actuator's frequency, damping and rate limit must all be above zero.")
 
-    def moved(self, motion: Value, command: Value, sample_time: float) -> Value:
+    def next_motion(self, motion: Value, command: Value, sample_time: float) -> Value:
         """(position, rate) after one sample of the command."""
         linear = ReferenceModel(self.frequency, self.damping, sample_time).transition - [[1, 0, 0], [0, 0, 0]]
         most = self.rate_limit * np.array([sample_time, 1.0])
@@ -72,16 +72,16 @@ def train_mrac(
     weights = tt.state("weights", design.weight_count)
 
     law = design.law(weights, state, effect * misjudged, (1.0 - effect * misjudged) * middle)
-    moved = actuator.moved(motion, sent, design.baseline.reference.sample_time) if actuator else motion
-    position = (motion[0] + moved[0]) / 2 if actuator else sent
+    next_motion = actuator.next_motion(motion, sent, design.baseline.reference.sample_time) if actuator else motion
+    position = (motion[0] + next_motion[0]) / 2 if actuator else sent
     next_state = state + design.change(state, middle + effect * (position - middle))
     errors = [
         scored * (state[0] - law.reference) / (goals[1] - goals[0]),
         scored * (law.command - sent) * (effort / half),
         # The integral would hide any steady error of the network, but only after a jolt on engaging.
-        scored * law.integral * (RELIANCE / half),
+        scored * law.integral * (INTEGRAL_WEIGHT / half),
     ]
-    updates = law.updates | {state: next_state, motion: moved, sent: law.command}
+    updates = law.updates | {state: next_state, motion: next_motion, sent: law.command}
     script = _script(design, goals, conditions, runs, rng)
     simulation = Simulation([*design.conditions, design.goal, case], script, updates, errors, weights)
     return simulation.tuned(design.untrained(rng), DECAY, evaluations)
@@ -108,7 +108,7 @@ def _script(
         np.interp(spread(*np.interp(conditions, knots, indices)), indices, knots),
         np.mean(goals) + offsets,
         spread(*EFFECTS),
-        spread(1 - DOUBT, 1 + DOUBT),
+        spread(1 - EFFECT_ERROR, 1 + EFFECT_ERROR),
         np.arange(steps)[:, None] >= settling,
     )
     return np.stack(np.broadcast_arrays(*columns[design.condition is None :]), axis=-1)

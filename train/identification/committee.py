@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import torch
 
-from ...blocks.learning.output_correction import Trim
+from ...blocks.learning.output_correction import OutputCorrection
 from ...codegen import CheckError, InputError
 from ...codegen.onnx_io.model_file import METADATA_KEY
 from ...pipeline.accuracy.precision import SAMPLED_FRACTION, PrecisionSearch
@@ -134,11 +134,11 @@ def committee_to_onnx(models: Sequence[Model], data: Dataset, tolerance: float, 
     return model
 
 
-def _trim(models: Sequence[Model], data: Dataset, rmse: Array) -> Trim:
+def _trim(models: Sequence[Model], data: Dataset, rmse: Array) -> OutputCorrection:
     low, high = np.hstack([data.outputs.seen, data.inputs.seen]).tolist()
     slowest = np.median([np.abs(1 - poles(model, data)).min() for model in models])
     error = np.maximum(rmse, _FINEST_ERROR * np.ptp(data.outputs.seen, axis=0))
-    return Trim(error.tolist(), low, high, float(1 / np.clip(slowest, 10 / len(data), 1)))
+    return OutputCorrection(error.tolist(), low, high, float(1 / np.clip(slowest, 10 / len(data), 1)))
 
 
 def _reachable_tolerance(model: onnx.ModelProto) -> float:

@@ -17,21 +17,21 @@ from .segments import Segments
 _GAIN_DECAY = 100.0  # divided by the rows of data
 _ERROR_FLOOR = 1e-10  # keeps the logarithm finite on noise-free data
 _PATIENCE = 5
-_PROBE = 0.1
-_MAX_BEND = 0.5
+_FD_STEP = 0.1
+_MAX_ACCELERATION = 0.5
 _ATTEMPTS = 8
 
 
 def train(model: Model, segments: Segments, decay: float, iterations: int, tolerance: float = 2e-3) -> Model:
     """Stops early once several steps in a row gain less than `tolerance` each, on average."""
     gain_decay = _GAIN_DECAY / len(segments.data) + 0.1 * decay
-    stiffness = np.concatenate([np.full(len(model.weights), decay), np.full(model.gain.size, gain_decay)])
-    stiffness /= model.spread**2
+    decays = np.concatenate([np.full(len(model.weights), decay), np.full(model.gain.size, gain_decay)])
+    decays /= model.spread**2
 
     def evaluate(candidate: Model) -> tuple[float, Run]:
         with np.errstate(all="ignore"):
             run = candidate.run(segments)
-            penalty = stiffness @ (candidate.parameters - candidate.anchor) ** 2
+            penalty = decays @ (candidate.parameters - candidate.anchor) ** 2
             return float(np.log(mean_squared_error(run, segments)).sum() + penalty), run
 
     cost, run = evaluate(model)
@@ -41,26 +41,28 @@ def train(model: Model, segments: Segments, decay: float, iterations: int, toler
         """Geodesic acceleration: the step is bent by the outputs' second derivative along it."""
         nonlocal trial, trial_run
         (step,), (solve,) = steps, solvers
-        probe = evaluate(replace(model, parameters=model.parameters + _PROBE * step))[1]
-        moved = (importance * (probe.outputs - run.outputs)[segments.scored]).ravel()
-        bend = -solve((moved / _PROBE - derivatives @ step) @ derivatives) / _PROBE
-        if not scale @ bend**2 < _MAX_BEND**2 * scale @ step**2:
-            bend = np.zeros_like(bend)
-        trial = replace(model, parameters=model.parameters + step + bend)
+        probe = evaluate(replace(model, parameters=model.parameters + _FD_STEP * step))[1]
+        change = (importance * (probe.outputs - run.outputs)[segments.scored]).ravel()
+        acceleration = -solve((change / _FD_STEP - derivatives @ step) @ derivatives) / _FD_STEP
+        if not scale @ acceleration**2 < _MAX_ACCELERATION**2 * scale @ step**2:
+            acceleration = np.zeros_like(acceleration)
+        trial = replace(model, parameters=model.parameters + step + acceleration)
         trial_cost, trial_run = evaluate(trial)
         return np.array([trial_cost])
 
-    costs, damping, scale = [cost], np.array([1e-3]), np.zeros(len(stiffness))
+    costs = [cost]
+    damping = np.array([1e-3])
+    scale = np.zeros(len(decays))
     for _ in range(iterations):
         importance = 1 / np.sqrt(mean_squared_error(run, segments) * segments.scored.sum())
         with np.errstate(all="ignore"):
             derivatives = jacobian(model, segments, run, importance)
-            curvature = derivatives.T @ derivatives + np.diag(stiffness)
+            curvature = derivatives.T @ derivatives + np.diag(decays)
         if not np.isfinite(curvature).all():
             break
         model = replace(model, work=model.work + work_per_iteration(model, segments))
-        errors = (importance * (segments.measured - run.outputs)[segments.scored]).ravel()
-        descent = errors @ derivatives - stiffness * (model.parameters - model.anchor)
+        residuals = (importance * (segments.measured - run.outputs)[segments.scored]).ravel()
+        descent = residuals @ derivatives - decays * (model.parameters - model.anchor)
         scale = np.maximum(0.5 * scale, np.diag(curvature) + 1e-9)
         problem = np.array([cost]), descent[None], curvature[None], scale[None]
         _, (trial_cost,), damping = damped_step(*problem, damping, cost_after, _ATTEMPTS, nielsen)
@@ -68,8 +70,8 @@ def train(model: Model, segments: Segments, decay: float, iterations: int, toler
             break
         model, cost, run = trial, trial_cost, trial_run
         costs.append(cost)
-        crawling = len(costs) > _PATIENCE and costs[-_PATIENCE - 1] - cost < _PATIENCE * tolerance
-        if crawling or (len(costs) > 3 and costs[-3] - cost < tolerance / 5):
+        stalled = len(costs) > _PATIENCE and costs[-_PATIENCE - 1] - cost < _PATIENCE * tolerance
+        if stalled or (len(costs) > 3 and costs[-3] - cost < tolerance / 5):
             break
     return model
 
@@ -100,16 +102,19 @@ def jacobian(model: Model, segments: Segments, run: Run, importance: Array) -> A
     """Of each scored output, times its `importance`, to each parameter. Sensitivities run forward in time."""
     length, batch, width = run.unclipped.shape
     size, count = run.states.shape[2], len(model.parameters)
-    measured, inputs = segments.measured, segments.data.delayed_inputs(segments.rows, model.taps)
+    measured = segments.measured
+    inputs = segments.data.delayed_inputs(segments.rows, model.taps)
     innovations = segments.primed[..., None] * (measured - run.unclipped[..., size:])
     low, high = np.hstack([model.state_limits, model.output_limits])
     passed = ((run.unclipped > low) & (run.unclipped < high)).astype(np.float64)
     passed[..., size:] *= importance
 
-    result, filled = np.empty((int(segments.scored.sum()), width - size, count)), 0
+    result = np.empty((int(segments.scored.sum()), width - size, count))
+    filled = 0
     sensitivity = np.zeros((batch, size, count))
     chunk = max(1, model.dynamics.chunk_elements // (batch * width * count))
-    buffer, weights = np.empty((chunk * batch, width, count)), len(model.weights)
+    buffer = np.empty((chunk * batch, width, count))
+    weights = len(model.weights)
     for times in (slice(first, first + chunk) for first in range(0, length, chunk)):
         # What follows the dynamics is linear in their result: the observer, the clips and the weighting.
         mix = np.tile(np.eye(width), (*passed[times].shape[:2], 1, 1))

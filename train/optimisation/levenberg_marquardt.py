@@ -30,7 +30,8 @@ def damped_step(
     cost_after: of the steps. It is also given a solver of each damped system.
     attempts: a problem that has had so many is not worth another call. Where all fail, the step is zero.
     """
-    steps, searching = np.zeros_like(descent), np.ones(len(cost), bool)
+    steps = np.zeros_like(descent)
+    searching = np.ones(len(cost), bool)
     for attempt in range(np.max(attempts)):
         diagonals = damping[:, None] * scale
         solvers = [_solver(matrix + np.diag(diagonal)) for matrix, diagonal in zip(curvature, diagonals, strict=True)]

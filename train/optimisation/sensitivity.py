@@ -43,7 +43,9 @@ class Simulation:
         errors: Sequence[Value],
         weights: Value,
     ) -> None:
-        self._script, self._weights, self._states = script, weights.node, [state.node for state in updates]
+        self._script = script
+        self._weights = weights.node
+        self._states = [state.node for state in updates]
         self._step = Evaluator(tt.entry(inputs, {"errors": tt.stack(errors)}, updates))
         rows = [op.take(value.node, [k]) for value in (*updates.values(), *errors) for k in range(value.size)]
         jacobians = [pull_back(row, op.constant(1), [*self._states, self._weights]) for row in rows]
@@ -70,8 +72,10 @@ class Simulation:
     def jacobian(self, weights: Array) -> Array:
         """Shaped [step, run, error, weight]. All steps are differentiated at once, then chained forward in time."""
         result = np.empty((*self.errors(weights).shape, len(weights)))
-        (steps, runs, count, _), size = result.shape, sum(node.size for node in self._states)
-        carried, split = np.zeros((runs, size, len(weights))), (size + count) * size
+        steps, runs, count, _ = result.shape
+        size = sum(node.size for node in self._states)
+        carried = np.zeros((runs, size, len(weights)))
+        split = (size + count) * size
         for first in range(0, steps, stride := max(1, CHUNK // runs)):
             times = slice(first, first + stride)
             state = {node: values[times].reshape(-1, node.size) for node, values in self._latest[2].items()}
@@ -86,11 +90,12 @@ class Simulation:
 
     def tuned(self, start: Array, decay: float, evaluations: int) -> Array:
         """The weights that minimise the errors' mean square plus `decay` times their own sum of squares."""
-        scale, pull = self.errors(start)[..., 0].size ** -0.5, np.sqrt(decay) * np.eye(len(start))
+        scale = self.errors(start)[..., 0].size ** -0.5
+        regulariser = np.sqrt(decay) * np.eye(len(start))
         solution = least_squares(
-            lambda weights: np.r_[scale * self.errors(weights).ravel(), pull @ weights],
+            lambda weights: np.r_[scale * self.errors(weights).ravel(), regulariser @ weights],
             start,
-            lambda weights: np.vstack([scale * self.jacobian(weights).reshape(-1, len(start)), pull]),
+            lambda weights: np.vstack([scale * self.jacobian(weights).reshape(-1, len(start)), regulariser]),
             x_scale=0.1,
             max_nfev=evaluations,
         )

@@ -14,12 +14,12 @@ import numpy as np
 from ....codegen import Array, Value, clip, concatenate, loop, max, maximum, minimum, named, sum
 
 RELAXATION = 1.6
-STIFFNESS = 0.25  # ADMM's penalty, as a share of the geometric mean of the stiffest and the softest curvature
+STIFFNESS = 0.25  # ADMM's penalty, as a fraction of the geometric mean of the stiffest and the softest curvature
 MIN_ROOM = 1 / 64
-LARGEST_SLOPE = 1e4
-LARGEST_CURVATURE = 128.0  # in units of that penalty; 30 bits invert such a matrix to a fraction of a percent
-LARGEST_GRADIENT = 1024.0
-LARGEST_MULTIPLIER = 64.0
+MAX_JACOBIAN = 1e4
+MAX_CURVATURE = 128.0  # in units of that penalty; 30 bits invert such a matrix to a fraction of a percent
+MAX_GRADIENT = 1024.0
+MAX_MULTIPLIER = 64.0
 
 
 class Limits(NamedTuple):
@@ -31,45 +31,48 @@ class Limits(NamedTuple):
     room: Array
 
 
-def bounded_step(slopes: Value, errors: Value, penalty: Array, pull: Value, limits: Limits, iterations: int) -> Value:
-    """The x that minimises |slopes x + errors|^2 / 2 + x' penalty x / 2 + pull' x within the limits.
+def solve_qp_admm(
+    jacobian: Value, residual: Value, penalty: Array, linear_term: Value, limits: Limits, iterations: int
+) -> Value:
+    """The x that minimises |jacobian x + residual|^2 / 2 + x' penalty x / 2 + linear_term' x within the limits.
 
     x and the diagonal of the penalty should be of about unit size. The bounds on x itself hold exactly, and the
     others as far as the iterations have converged.
     """
-    length, count = slopes.shape
+    length, count = jacobian.shape
     rows, low, high, room = limits
     stiffness = 1 / np.maximum(room, MIN_ROOM)  # a tight limit converges sooner for a stiffer penalty
-    fixed, upper = rows.T * stiffness @ rows, np.triu_indices(count)
+    fixed = rows.T * stiffness @ rows
+    upper = np.triu_indices(count)
     with named("curvature"):
         # The cost is scaled to make ADMM's penalty one, whatever gains the model has learned.
-        peak = clip(max(abs(slopes)), length**-0.5, LARGEST_SLOPE)
-        most = np.sqrt(LARGEST_CURVATURE / length)
-        scale = minimum((STIFFNESS * np.sqrt(length) * peak) ** -0.5, most / peak)
-        columns = clip(slopes * scale, -most, most).transpose()
-        gradient = clip((columns @ errors + pull * scale) * scale, -LARGEST_GRADIENT, LARGEST_GRADIENT)
+        peak = clip(max(abs(jacobian)), length**-0.5, MAX_JACOBIAN)
+        bound = np.sqrt(MAX_CURVATURE / length)
+        scale = minimum((STIFFNESS * np.sqrt(length) * peak) ** -0.5, bound / peak)
+        columns = clip(jacobian * scale, -bound, bound).transpose()
+        gradient = clip((columns @ residual + linear_term * scale) * scale, -MAX_GRADIENT, MAX_GRADIENT)
         curvature = sum(columns[upper[0]] * columns[upper[1]], -1) + (scale * scale) * penalty[upper] + fixed[upper]
     with named("inverse"):
-        inverse = _inverse(curvature, count, LARGEST_CURVATURE + np.max(penalty / STIFFNESS + fixed))
+        inverse = _inverse(curvature, count, MAX_CURVATURE + np.max(penalty / STIFFNESS + fixed))
 
     def iterate(point: Value) -> Value:
         inside = clip(point, low, high)
         reflected = (2 * inside - point) * stiffness
         x = inverse @ ((reflected @ rows if len(rows) > count else reflected) - gradient)
-        moved = point + RELAXATION * ((rows @ x if len(rows) > count else x) - inside)
-        return clip(moved, -LARGEST_MULTIPLIER, LARGEST_MULTIPLIER)
+        relaxed = point + RELAXATION * ((rows @ x if len(rows) > count else x) - inside)
+        return clip(relaxed, -MAX_MULTIPLIER, MAX_MULTIPLIER)
 
     with named("solve"):
         (point,), _ = loop(iterations, lambda _, carried: ([iterate(*carried)], []), [np.zeros(len(rows))])
         return clip(point[:count], low[:count], high[:count])
 
 
-def _places(count: int) -> Array:
+def _triangle_indices(count: int) -> Array:
     """Where each element of a symmetric matrix lies in its upper triangle, row by row."""
     left, right = np.triu_indices(count)
-    places = np.zeros((count, count), int)
-    places[left, right] = places[right, left] = np.arange(len(left))
-    return places
+    indices = np.zeros((count, count), int)
+    indices[left, right] = indices[right, left] = np.arange(len(left))
+    return indices
 
 
 def _inverse(triangle: Value, count: int, largest: float) -> Value:
@@ -78,8 +81,9 @@ def _inverse(triangle: Value, count: int, largest: float) -> Value:
     Each sweep moves its row and column to the end, so the pivot is always first and one loop body serves. The
     inverse builds up times `largest`, so that it fills the same range as the matrix and loses no bits.
     """
-    (left, right), half = np.triu_indices(count), np.sqrt(largest)
-    rest = _places(count)[(left + 1) % count, (right + 1) % count]
+    left, right = np.triu_indices(count)
+    half = np.sqrt(largest)
+    rest = _triangle_indices(count)[(left + 1) % count, (right + 1) % count]
 
     def sweep(now: Value) -> Value:
         # Each factor takes half of the pivot, which keeps their product within the matrix's own range.
@@ -87,7 +91,8 @@ def _inverse(triangle: Value, count: int, largest: float) -> Value:
         row = concatenate([clip(now[1:count] * root, -half, half), -half * root])
         return clip(now[rest] * (right < count - 1) - row[left] * row[right], -largest, largest)
 
-    return clip(repeated(count, sweep, clip(triangle, -largest, largest)) / -largest, -1.0, 1.0)[_places(count)]
+    swept = repeated(count, sweep, clip(triangle, -largest, largest))
+    return clip(swept / -largest, -1.0, 1.0)[_triangle_indices(count)]
 
 
 def repeated(count: int, change: Callable[[Value], Value], start: Value) -> Value:

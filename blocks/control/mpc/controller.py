@@ -10,16 +10,16 @@ import numpy as np
 
 from .... import codegen as tt
 from ....codegen import Array, Entry, InputError, Interval, Program, Signal, Turn, Value
-from ...arguments import figures
+from ...arguments import broadcast_setting
 from ...memory import kept_within
 from ...plants.model import PlantModel
-from .admm import LARGEST_SLOPE, repeated
+from .admm import MAX_JACOBIAN, repeated
 from .plan import Mpc, Planner
 from .prediction import Point, Predictor
 
 __all__ = ["Mpc", "with_mpc"]
 
-LARGEST_OFFSET = 0.25  # in one step, of the radius of a fed-back input
+MAX_OFFSET = 0.25  # in one step, of the radius of a fed-back input
 TOLERANCE = 0.01  # of the command's span; feedback and the warm start correct what rounding leaves
 
 
@@ -30,7 +30,8 @@ def with_mpc(model: Program | PlantModel, mpc: Mpc) -> Program:
     `reference`; and `applied`, if that is asked for.
     """
     plant = PlantModel(model, commands=mpc.command, feedback=mpc.feedback)
-    controller, model = _Controller(plant, mpc), plant.program
+    controller = _Controller(plant, mpc)
+    model = plant.program
     learning = {name: controller.learning(entry) for name, entry in model.entries.items() if entry.learns}
     switch = {"switch": _switch(controller.command, controller.planner.limits)} if mpc.on_off else {}
     return Program({"step": controller.step(), **learning, **switch}, model.sample_time, TOLERANCE, wide=True)
@@ -38,22 +39,24 @@ def with_mpc(model: Program | PlantModel, mpc: Mpc) -> Program:
 
 class _Estimate(NamedTuple):
     state: Value
-    drift: Value  # what the model misses in each step of the inputs that are fed back
+    drift: Value  # the model's error in each step of the inputs that are fed back
     bias: Value  # and in each tracked output that is not
     updates: dict[Value, Value]
 
 
 class _Controller:
     def __init__(self, plant: PlantModel, mpc: Mpc) -> None:
-        weights = figures(mpc.weights, plant.outputs.size, "`weights`", "zero or positive")
+        weights = broadcast_setting(mpc.weights, plant.outputs.size, "`weights`", "zero or positive")
         if not weights.any():
             raise InputError("no output has a weight, so there is nothing to control. Give one a positive weight.")
-        self.mpc, self.model = mpc, Predictor(plant, np.flatnonzero(weights))
+        self.mpc = mpc
+        self.model = Predictor(plant, np.flatnonzero(weights))
         only, *others = plant.command_inputs
         self.command: Signal = plant.commands if others else replace(only.signal, trained=plant.commands.trained)
         self.planner = Planner(mpc, self.command)
         self.gains = np.sqrt(weights[weights > 0] / self.planner.unit)
-        inputs, commanded = tt.inputs_of(plant.program.step), set(plant.command_inputs)
+        inputs = tt.inputs_of(plant.program.step)
+        commanded = set(plant.command_inputs)
         self.given = {value: _present(value.signal) for value in inputs if value not in commanded}
         self.held = [self.given[value] for value in self.model.held]
         first, (low, high) = self.model.initial, self.model.range
@@ -79,21 +82,20 @@ class _Controller:
         with tt.named("estimate"):
             estimate = self._estimate(measured, planner.physical(line[0]))
 
-        def wait(turn: Turn, x: list[Value]) -> tuple[list[Value], list[Value]]:
-            return [
-                model.following(model.at(x[0], planner.physical(turn.rows(line, 1)), self.held), estimate.drift)
-            ], []
+        def wait(iteration: Turn, x: list[Value]) -> tuple[list[Value], list[Value]]:
+            point = model.at(x[0], planner.physical(iteration.rows(line, 1)), self.held)
+            return [model.next_state(point, estimate.drift)], []
 
         with tt.named("delay"):
             ahead = tt.loop(mpc.delay, wait, [estimate.state])[0][0] if mpc.delay else estimate.state
-        places = np.full(model.tracked.size, len(model.sensed))
-        places[model.sensed] = np.arange(len(model.sensed))
-        wanted = reference.reshape(-1, len(places)) - tt.concatenate([estimate.bias, [0.0]])[places]
+        indices = np.full(model.tracked.size, len(model.sensed))
+        indices[model.sensed] = np.arange(len(model.sensed))
+        targets = reference.reshape(-1, len(indices)) - tt.concatenate([estimate.bias, [0.0]])[indices]
 
         def improve(knots: Value) -> Value:
             with tt.named("predict"):
-                slopes, errors = self._rollout(knots, ahead, estimate.drift, wanted)
-            return planner.improved(knots, last, slopes, errors)
+                jacobian, residuals = self._rollout(knots, ahead, estimate.drift, targets)
+            return planner.improved(knots, last, jacobian, residuals)
 
         best = repeated(mpc.linearisations, improve, plan)
         command = replace(self.command, name="command", role="output", range=None, trained=None)
@@ -114,48 +116,53 @@ class _Controller:
         started = tt.state("started", low=0, high=1)
         earlier = [kept_within(f"last {value.signal.name}", value.range) for value in model.held]
         updates = {started: tt.lift(1.0)} | dict(zip(earlier, self.held, strict=True))
-        most = LARGEST_OFFSET * model.radius[:count]
-        drift = kept_within("state offset", Interval(-most, most)) if count else tt.lift([])
-        x, bias = model.following(model.at(self.estimated, acted, earlier), drift), tt.lift([])
+        bound = MAX_OFFSET * model.radius[:count]
+        drift = kept_within("state offset", Interval(-bound, bound)) if count else tt.lift([])
+        x = model.next_state(model.at(self.estimated, acted, earlier), drift)
+        bias = tt.lift([])
         if count:
-            error = (tt.join(readings) - x[:count]) * started
-            updates[drift] = drift = tt.clip(drift + mpc.offset_gain * error, -most, most)
-            x = tt.concatenate([tt.join(readings) - (1 - mpc.measurement_gain) * error, x[count:]])
+            innovation = (tt.join(readings) - x[:count]) * started
+            updates[drift] = drift = tt.clip(drift + mpc.offset_gain * innovation, -bound, bound)
+            x = tt.concatenate([tt.join(readings) - (1 - mpc.measurement_gain) * innovation, x[count:]])
         updates[self.estimated] = x = tt.clip(x, *model.range)
         if measured:
-            most = 2 * measured[0].range.radius
-            bias = kept_within("output offset", Interval(-most, most))
-            error = measured[0] - model.outputs(model.at(x, acted, self.held))[model.sensed] - bias
-            updates[bias] = bias = tt.clip(bias + tt.maximum(1 - started, mpc.offset_gain) * error, -most, most)
+            bound = 2 * measured[0].range.radius
+            bias = kept_within("output offset", Interval(-bound, bound))
+            innovation = measured[0] - model.outputs(model.at(x, acted, self.held))[model.sensed] - bias
+            updates[bias] = bias = tt.clip(bias + tt.maximum(1 - started, mpc.offset_gain) * innovation, -bound, bound)
         return _Estimate(x, drift, bias, updates)
 
-    def _rollout(self, knots: Value, start: Value, drift: Value, wanted: Value) -> tuple[Value, Value]:
-        """The slopes, with respect to the knots, of the weighted errors along the plan; and those errors."""
+    def _rollout(self, knots: Value, start: Value, drift: Value, targets: Value) -> tuple[Value, Value]:
+        """The Jacobian, with respect to the knots, of the weighted residuals along the plan; and those residuals."""
         mpc, model, limits = self.mpc, self.model, self.planner.limits
-        table, still = mpc.shares(np.arange(mpc.horizon)), tt.lift(np.zeros((start.size, knots.size)))
-        commands, most = self.planner.physical(knots), model.largest_sensitivity(mpc.horizon, limits.radius)
+        table = mpc.shares(np.arange(mpc.horizon))
+        sensitivity = tt.lift(np.zeros((start.size, knots.size)))
+        commands = self.planner.physical(knots)
+        bound = model.max_sensitivity(mpc.horizon, limits.radius)
 
-        def linearised(of_x: Value, shares: Value, before: Point, after: Point) -> list[Value]:
-            of_x = tt.clip(model.following_slopes.chained(before, of_x, shares, limits.radius), -most, most)
-            slopes = model.output_slopes.chained(after, of_x, shares, limits.radius) * self.gains[:, None]
-            return [of_x, tt.clip(slopes, -LARGEST_SLOPE, LARGEST_SLOPE)]
+        def linearised(sensitivity: Value, basis: Value, before: Point, after: Point) -> list[Value]:
+            sensitivity = tt.clip(
+                model.state_jacobian.chained(before, sensitivity, basis, limits.radius), -bound, bound
+            )
+            jacobian = model.output_jacobian.chained(after, sensitivity, basis, limits.radius) * self.gains[:, None]
+            return [sensitivity, tt.clip(jacobian, -MAX_JACOBIAN, MAX_JACOBIAN)]
 
-        def predict(turn: Turn, carried: list[Value]) -> tuple[list[Value], list[Value]]:
-            shares = turn.rows(table) if mpc.moves > 1 else tt.lift([1.0])
-            u = tt.clip(shares @ commands, *limits) if mpc.moves > 1 else commands[0]
+        def predict(iteration: Turn, carried: list[Value]) -> tuple[list[Value], list[Value]]:
+            basis = iteration.rows(table) if mpc.moves > 1 else tt.lift([1.0])
+            u = tt.clip(basis @ commands, *limits) if mpc.moves > 1 else commands[0]
             before = model.at(carried[0], u, self.held)
-            x = model.following(before, drift, packed=True)
+            x = model.next_state(before, drift, packed=True)
             after = model.at(x, u, self.held)
-            errors = model.outputs(after, packed=True) - (turn.rows(wanted) if mpc.preview else wanted[0])
-            moved = [] if model.linear else linearised(carried[1], shares, before, after)
-            return [x, *moved[:1]], [errors * self.gains, *moved[1:]]
+            residuals = model.outputs(after, packed=True) - (iteration.rows(targets) if mpc.preview else targets[0])
+            derivatives = [] if model.linear else linearised(carried[1], basis, before, after)
+            return [x, *derivatives[:1]], [residuals * self.gains, *derivatives[1:]]
 
-        _, (errors, *slopes) = tt.loop(mpc.horizon, predict, [start] if model.linear else [start, still])
-        if model.linear:  # the slopes are constants, and so is all that follows from them alone
-            for shares in table:
-                still, row = linearised(still, tt.lift(shares), {}, {})
-                slopes.append(row)
-        return tt.stack(slopes).reshape(-1, knots.size), errors.reshape(-1)
+        _, (residuals, *jacobian) = tt.loop(mpc.horizon, predict, [start] if model.linear else [start, sensitivity])
+        if model.linear:  # the Jacobian is constant, and so is all that follows from it alone
+            for basis in table:
+                sensitivity, row = linearised(sensitivity, tt.lift(basis), {}, {})
+                jacobian.append(row)
+        return tt.stack(jacobian).reshape(-1, knots.size), residuals.reshape(-1)
 
 
 def _present(signal: Signal) -> Value:

@@ -13,7 +13,7 @@ from ...plants.jacobian_bounds import bounded_rows
 from ...plants.model import PlantModel
 from ...plants.signals import part, spread
 
-LARGEST_SENSITIVITY = 256.0  # widths of a state's range, for one width of the command's
+MAX_SENSITIVITY = 256.0  # widths of a state's range, for one width of the command's
 
 Point = Mapping[Value, Value]  # a value for each of the model's inputs and states
 
@@ -25,29 +25,37 @@ class Predictor:
     """
 
     def __init__(self, plant: PlantModel, tracked: Array) -> None:
-        self.plant, self.fed_back, self.held = plant, plant.fed_back, plant.disturbance_inputs
+        self.plant = plant
+        self.fed_back = plant.fed_back
+        self.held = plant.disturbance_inputs
         outputs = tt.join(plant.observed.values())[tracked]
         self.sensed = np.flatnonzero(np.hstack([[s.role == "output"] * s.size for s in plant.observed])[tracked])
         learners = [entry for entry in plant.program.entries.values() if entry.learns]
         learning = [
             value for entry in learners for value in (*tt.outputs_of(entry).values(), *tt.updates_of(entry).values())
         ]
-        following = plant.memory_behind([outputs, *learning])
-        self._states, states = list(following), plant.state_signal(following)
+        next_states = plant.memory_behind([outputs, *learning])
+        self._states = list(next_states)
+        states = plant.state_signal(next_states)
         unknowns = [*self._states, *plant.command_inputs]
-        self._outputs, self._next = outputs, tt.join(following.values())
+        self._outputs = outputs
+        self._next = tt.join(next_states.values())
         variables = tt.variables_of([self._outputs, self._next])
         if set(plant.command_inputs).isdisjoint(variables):
             raise InputError("the command has no effect on the tracked outputs. Check `command` and `weights`.")
 
         assert states.range and states.initial is not None
-        self.range, self.initial, self.tracked = states.range, states.initial, part(plant.outputs, tracked, "tracked")
+        self.range = states.range
+        self.initial = states.initial
+        self.tracked = part(plant.outputs, tracked, "tracked")
         self.radius = np.where(self.range.radius > 0, self.range.radius, 1.0)
         calibration = None if all(variable.signal.range for variable in variables) else plant.calibration
         radius = np.append(self.radius, np.ones(plant.commands.size))
-        self.following_slopes = Slopes(bounded_rows(self._next, self.radius, unknowns, radius, calibration))
-        self.output_slopes = Slopes(bounded_rows(self._outputs, np.ones(len(tracked)), unknowns, radius, calibration))
-        self.linear = all(np.array_equal(*each.bounds) for each in (self.following_slopes, self.output_slopes))
+        self.state_jacobian = Jacobian(bounded_rows(self._next, self.radius, unknowns, radius, calibration))
+        self.output_jacobian = Jacobian(
+            bounded_rows(self._outputs, np.ones(len(tracked)), unknowns, radius, calibration)
+        )
+        self.linear = all(np.array_equal(*each.bounds) for each in (self.state_jacobian, self.output_jacobian))
 
     def at(self, x: Value, u: Value, held: Sequence[Value]) -> Point:
         given = dict(zip(self.held, held, strict=True))
@@ -57,7 +65,7 @@ class Predictor:
         """The model's own states, as parts of x."""
         return {state: part for state, part in spread(x, self._states).items() if not state.is_input}
 
-    def following(self, point: Point, drift: Value, packed: bool = False) -> Value:
+    def next_state(self, point: Point, drift: Value, packed: bool = False) -> Value:
         """f, with a drift added to the inputs that are fed back.
 
         A packed learned layer has the tuned kernels, but each use of one takes its own copy of the weights in RAM.
@@ -68,16 +76,16 @@ class Predictor:
     def outputs(self, point: Point, packed: bool = False) -> Value:
         return _evaluated([self._outputs], point, packed)[0]
 
-    def largest_sensitivity(self, steps: int, unit: Array) -> float:
+    def max_sensitivity(self, steps: int, unit: Array) -> float:
         """A bound on how far any command, of this radius, can move any of x over its own radius in so many steps."""
-        of_x, of_u = np.hsplit(self.following_slopes.bounds.magnitude, [len(self.radius)])
-        most = np.zeros(len(of_x))
+        a, b = np.hsplit(self.state_jacobian.bounds.magnitude, [len(self.radius)])
+        bound = np.zeros(len(a))
         for _ in range(steps):
-            most = np.minimum(of_x @ most + (of_u * unit).max(axis=1), LARGEST_SENSITIVITY)
-        return float(most.max())
+            bound = np.minimum(a @ bound + (b * unit).max(axis=1), MAX_SENSITIVITY)
+        return float(bound.max())
 
 
-class Slopes:
+class Jacobian:
     """The rows of a Jacobian [A B], with respect to x over its radius and to u."""
 
     def __init__(self, rows: Iterable[tuple[Value, Interval]]) -> None:
@@ -85,16 +93,17 @@ class Slopes:
         self.bounds = Interval(*np.swapaxes(bounds, 0, 1))
         if not np.isfinite(self.bounds).all():
             raise InputError(
-                "the model's slope may be infinite inside its ranges, as that of sqrt(u) is at zero. Move the "
+                "the model's Jacobian may be infinite inside its ranges, as that of sqrt(u) is at zero. Move the "
                 "singularity outside them, or clip the argument."
             )
 
-    def chained(self, point: Point, of_x: Value, shares: Value, unit: Array) -> Value:
-        """A @ of_x + B @ of_u, for u = unit * (shares @ knots). There is a column for each element of each knot.
+    def chained(self, point: Point, sensitivity: Value, basis: Value, unit: Array) -> Value:
+        """A @ sensitivity + B @ du, for u = unit * (basis @ knots). There is a column for each element of each knot.
 
         Rows with the same zeros are multiplied together, so a delay line or a block structure wastes no products.
         """
-        count, alike = len(of_x), defaultdict(list)
+        count = len(sensitivity)
+        alike = defaultdict(list)
         for number, nonzero in enumerate(self.bounds.magnitude > 0):
             alike[tuple(np.flatnonzero(nonzero[:count])), nonzero[count:].any()].append(number)
 
@@ -106,12 +115,12 @@ class Slopes:
 
         products = []
         for (columns, commanded), numbers in alike.items():
-            total = tt.lift(np.zeros((len(numbers), of_x.shape[1])))
+            total = tt.lift(np.zeros((len(numbers), sensitivity.shape[1])))
             if columns:
-                total += tt.sum(block(numbers, np.array(columns))[:, None] * of_x[list(columns)].transpose(), -1)
+                total += tt.sum(block(numbers, np.array(columns))[:, None] * sensitivity[list(columns)].transpose(), -1)
             if commanded:
                 direct = block(numbers, count + np.arange(len(unit))) * unit
-                total += (direct[:, None] * shares[:, None]).reshape(*total.shape)
+                total += (direct[:, None] * basis[:, None]).reshape(*total.shape)
             products.append(total)
         return tt.concatenate(products)[np.argsort(np.concatenate(list(alike.values())))]
 

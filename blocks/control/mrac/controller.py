@@ -10,7 +10,7 @@ import numpy as np
 
 from .... import codegen as tt
 from ....codegen import Array, Entry, InputError, Interval, Program, Value
-from ...arguments import figures, range_of
+from ...arguments import broadcast_setting, range_of
 from ...memory import kept_within
 from ...plants.realisation import Realisation
 from ..lqi import ScheduledLqi
@@ -18,7 +18,7 @@ from .uncertainty import Adaptation, Mismatch
 
 LAGS = np.array([0.25, 0.75])  # the network's memory, in time constants of the reference model
 FEATURES = 6 + len(LAGS)  # its bias included
-KNOTS = 12  # of the condition, at which the model's slope is tabulated
+KNOTS = 12  # of the condition, at which the model's Jacobian is tabulated
 
 
 class Corrected(NamedTuple):
@@ -60,8 +60,9 @@ class Mrac:
 
     def __post_init__(self) -> None:
         for name in "authority", "error_limit", "fade", "recovery", "units":
-            figures(getattr(self, name), (), name, "positive")
-        step, count = self.model.step, len(self.state_range.low)
+            broadcast_setting(getattr(self, name), (), name, "positive")
+        step = self.model.step
+        count = len(self.state_range.low)
         width = count + 1 + len(self.conditions)
         sizes = [value.size for value in tt.inputs_of(step)], sum(signal.size for signal in step.outputs)
         if sizes != ([width], count) or self.model.states:
@@ -90,7 +91,7 @@ class Mrac:
 
     @property
     def deviations(self) -> Array:
-        return figures(self.noise, self.state.shape, "the noise", "positive")
+        return broadcast_setting(self.noise, self.state.shape, "the noise", "positive")
 
     @property
     def weight_count(self) -> int:
@@ -106,27 +107,30 @@ class Mrac:
         With a realisation they are step(state, applied, goal, fault) and learn(state), which follows each step.
         """
         mismatch = Mismatch(range_of(self.state, "state"), self.travel, self.adaptation)
-        fault, share = tt.input("fault", low=0, high=1), tt.state("share", initial=1, low=0, high=1)
+        fault = tt.input("fault", low=0, high=1)
+        blend = tt.state("share", initial=1, low=0, high=1)
         effect, offset = mismatch.estimate(self.state)
-        network = tt.lift(figures(weights, (self.weight_count,), "the weights"))
+        network = tt.lift(broadcast_setting(weights, (self.weight_count,), "the weights"))
         if self.realisation:
             applied = tt.input("applied", low=self.baseline.low, high=self.baseline.high)
             # The filter is told what the plant is believed to feel, so the loop is as designed once that is learned.
-            felt = applied + share * ((effect - 1.0) * applied + offset)
-            observer = self.realisation.filtered("observer", self.state, felt)
+            effective_command = applied + blend * ((effect - 1.0) * applied + offset)
+            observer = self.realisation.filtered("observer", self.state, effective_command)
             learn, updates = self._learning_from_innovations(mismatch, self.realisation, applied)
-            given, state, updates = [applied], tt.concatenate([self.state, observer.hidden]), updates | observer.updates
+            given = [applied]
+            state = tt.concatenate([self.state, observer.hidden])
+            updates = updates | observer.updates
         else:
             given, state, updates, learn = self.conditions, self.state, {}, self._learning_from_pairs(mismatch)
         law = self.law(network, state, effect, offset)
         with tt.named("fallback"):
             period = self.baseline.reference.sample_time
-            faded = share + period / self.recovery - fault * (period / self.recovery + period / self.fade)
+            next_blend = blend + period / self.recovery - fault * (period / self.recovery + period / self.fade)
             trust = 2.0 - abs(self.state[0] - law.reference) * (2 / self.error_limit)
-            faded = tt.clip(tt.minimum(faded, trust), 0.0, 1.0)
-            command = law.baseline + faded * (law.command - law.baseline)
+            next_blend = tt.clip(tt.minimum(next_blend, trust), 0.0, 1.0)
+            command = law.baseline + next_blend * (law.command - law.baseline)
         outputs = {"command": command, "reference_now": law.reference, "baseline": law.baseline, "effect": effect}
-        updates |= law.updates | {share: faded}
+        updates |= law.updates | {blend: next_blend}
         return tt.program([self.state, *given, self.goal, fault], outputs, updates, learn=learn)
 
     def change(self, state: Value, position: Value) -> Value:
@@ -140,8 +144,8 @@ class Mrac:
         before, after = (tt.input(name, len(low), low=low, high=high) for name in ("before", "after"))
         with tt.named("residual"):
             state, position = before[:-1], (before[-1:] + after[-1:]) / 2
-            unexplained = tt.sum((after[:-1] - state - self.change(state, position)) * self._projection())
-        return mismatch.learning([before, after, *self.conditions], state, position, unexplained)
+            residual = tt.sum((after[:-1] - state - self.change(state, position)) * self._projection())
+        return mismatch.learning([before, after, *self.conditions], state, position, residual)
 
     def _projection(self) -> Value:
         """This, times a change of the state, is the command that best explains the change."""
@@ -153,10 +157,10 @@ class Mrac:
         row = tt.inputs_of(self.model.step)
         change = tt.evaluator(row, tt.join(tt.call(self.model, row)[0].values()))
         down, up = (change(np.column_stack([rows, *knots])) for rows in points)
-        slopes = (up - down) / (size / 2)
-        if np.any(np.sum(slopes * slopes.mean(axis=0) / self.deviations**2, axis=1) <= 0):
+        jacobian = (up - down) / (size / 2)
+        if np.any(np.sum(jacobian * jacobian.mean(axis=0) / self.deviations**2, axis=1) <= 0):
             raise InputError("the model's answer to the actuator vanishes or reverses. Narrow the condition's range.")
-        weights = least_squares_weights(slopes, self.deviations)
+        weights = least_squares_weights(jacobian, self.deviations)
         return tt.lift(weights[0]) if self.condition is None else tt.interp(self.condition, knots[0], weights)
 
     def _learning_from_innovations(
@@ -167,42 +171,49 @@ class Mrac:
         A command reaches the innovation through the hidden states, so the regression takes it through them too: as the
         innovation of a second filter, whose outputs never move.
         """
-        told = model.filtered("innovation", self.state, applied)
-        unmoved = model.filtered("filtered command", tt.lift(model.rest[: model.outputs]), applied)
-        weights, most = least_squares_weights(model.load_response, self.deviations), 2 * self.travel.radius
+        observer = model.filtered("innovation", self.state, applied)
+        command_filter = model.filtered("filtered command", tt.lift(model.rest[: model.outputs]), applied)
+        weights = least_squares_weights(model.load_response, self.deviations)
+        bound = 2 * self.travel.radius
         position = kept_within("filtered position", self.travel.widened(2))
-        unexplained = kept_within("unexplained", Interval(-most, most))
+        residual = kept_within("unexplained", Interval(-bound, bound))
         with tt.named("residual"):
             updates = {
-                position: model.command - tt.sum(unmoved.innovation * weights),
-                unexplained: tt.sum(told.innovation * weights),
+                position: model.command - tt.sum(command_filter.innovation * weights),
+                residual: tt.sum(observer.innovation * weights),
             }
-        return mismatch.learning(
-            [self.state], self.state, position, unexplained
-        ), updates | told.updates | unmoved.updates
+        learn = mismatch.learning([self.state], self.state, position, residual)
+        return learn, updates | observer.updates | command_filter.updates
 
     def law(self, weights: Value, state: Value, effect: Value, offset: Value) -> Corrected:
         """One step, given how the plant differs from its model. Training runs this too, with weights that vary."""
         reference, low, high = self.baseline.reference, self.baseline.low, self.baseline.high
         lqi = self.baseline.law(state, self.condition, self.goal, self.state_range)
-        goals, aim, pace = range_of(self.goal.reshape(1), "goal"), lqi.reference[0], lqi.reference[1]
+        goals = range_of(self.goal.reshape(1), "goal")
+        reference_now = lqi.reference[0]
+        reference_rate = lqi.reference[1]
         lagged = tt.state("lagged", len(LAGS), low=-4, high=4)
         with tt.named("network"):
             # It sees no measured state, so it stays outside the feedback loop, which keeps the baseline's margins.
             middle, size = goals.middle.item(), goals.radius.item()
-            way = (self.goal - aim) / size
-            given = [way, pace * (2 / size / reference.frequency), (aim - middle) / size, 2.0 * (effect - 1.0)]
-            features = tt.concatenate([tt.stack([*given, self._place(), 1.0]), lagged])
+            to_goal = (self.goal - reference_now) / size
+            given = [
+                to_goal,
+                reference_rate * (2 / size / reference.frequency),
+                (reference_now - middle) / size,
+                2.0 * (effect - 1.0),
+            ]
+            features = tt.concatenate([tt.stack([*given, self._schedule_position(), 1.0]), lagged])
             hidden = tt.tanh(features @ weights[: -self.units].reshape(-1, self.units))
             wanted = lqi.command + (hidden @ weights[-self.units :]) * ((high - low) / 8)
-            following = lagged + (way - lagged) * -np.expm1(-reference.frequency * reference.sample_time / LAGS)
+            next_lagged = lagged + (to_goal - lagged) * -np.expm1(-reference.frequency * reference.sample_time / LAGS)
         with tt.named("authority"):
             baseline = tt.clip(lqi.command, low, high)
             correction = tt.clip((wanted - offset) / effect - baseline, -self.authority, self.authority)
             command = tt.clip(baseline + correction, low, high)
-        return Corrected(command, baseline, aim, lqi.integral, lqi.updates | {lagged: following})
+        return Corrected(command, baseline, reference_now, lqi.integral, lqi.updates | {lagged: next_lagged})
 
-    def _place(self) -> Value:
+    def _schedule_position(self) -> Value:
         """Where the condition lies among the baseline's knots, from -1 to 1."""
         knots = self.baseline.knots
         if self.condition is None or len(knots) == 1:
@@ -210,9 +221,9 @@ class Mrac:
         return tt.interp(self.condition, knots, np.linspace(-1, 1, len(knots)))
 
 
-def least_squares_weights(slopes: Array, noise: Array) -> Array:
-    """From measurements with these slopes by a command, on the last axis, to the command that best explains them."""
-    return np.asarray(slopes / noise**2 / np.sum((slopes / noise) ** 2, axis=-1, keepdims=True))
+def least_squares_weights(jacobian: Array, noise: Array) -> Array:
+    """From measurements with this Jacobian by a command, on the last axis, to the command that best explains them."""
+    return np.asarray(jacobian / noise**2 / np.sum((jacobian / noise) ** 2, axis=-1, keepdims=True))
 
 
 def _scalar_range(condition: Value) -> Interval:

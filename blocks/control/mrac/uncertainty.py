@@ -15,14 +15,14 @@ from ...learning.trainable import Learnable
 from ...memory import learner_state
 
 MAX_EFFECT = 2.0  # of its modelled effect, that the actuator is believed to have
-DEVIATION = 0.25  # of each weight before learning; the features are in units of half the actuator's travel
+PRIOR_STD = 0.25  # of each weight before learning; the features are in units of half the actuator's travel
 BOUND = 4.0  # values are scaled for a quarter of a weight's bound, and that must cover the loss of all effect
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adaptation:
-    """dead_zone: a smaller error, as a share of half the actuator's travel, teaches nothing.
-    drift: how far a weight may wander in one sample, as a share of its prior deviation.
+    """dead_zone: a smaller error, as a fraction of half the actuator's travel, causes no update.
+    drift: how far a weight may wander in one sample, as a fraction of its prior deviation.
     smoothing: the pole of a low-pass filter on both sides of the regression.
     units: tanh units spread along the tracked state, for a difference that is not linear in it.
     least_effect: the least of its modelled effect that the actuator is believed to have.
@@ -49,31 +49,34 @@ class Mismatch:
     """
 
     def __init__(self, states: Interval, travel: Interval, settings: Adaptation) -> None:
-        self._states, self._travel, self._settings = states, travel, settings
+        self._states, self._settings = states, settings
         self._middle, self._size = float(travel.middle[0]), float(travel.radius[0])
         count = len(states.low) + settings.units + 2
-        self._layer = AdaptiveLayer("mismatch", np.zeros((1, count)), prior_std=DEVIATION, bound=BOUND)
+        self._layer = AdaptiveLayer("mismatch", np.zeros((1, count)), prior_std=PRIOR_STD, bound=BOUND)
 
     def estimate(self, state: Value) -> tuple[Value, Value]:
         """The effect and the offset."""
         with tt.named("mismatch"):
-            centred, pushed = (self._layer(self._features(state, tt.lift([place]))) for place in (0.0, 1.0))
-            effect = tt.clip(1.0 + (pushed - centred), self._settings.least_effect, MAX_EFFECT)[0]
+            centred, deflected = (
+                self._layer(self._features(state, tt.lift([deflection]))) for deflection in (0.0, 1.0)
+            )
+            effect = tt.clip(1.0 + (deflected - centred), self._settings.least_effect, MAX_EFFECT)[0]
             return effect, self._size * centred[0] + (1.0 - effect) * self._middle
 
     def learning(self, inputs: Sequence[Value], state: Value, position: Value, unexplained: Value) -> Entry:
         """`unexplained` is the further command that would have made the model move as the plant did."""
         settings = self._settings
         with tt.named("residual"):
-            explained = unexplained / self._size
-            place = (position - self._middle) / self._size
-            sample = tt.concatenate([self._features(state, place), tt.clip(explained, -2.0, 2.0).reshape(1)])
+            scaled_residual = unexplained / self._size
+            deflection = (position - self._middle) / self._size
+            sample = tt.concatenate([self._features(state, deflection), tt.clip(scaled_residual, -2.0, 2.0).reshape(1)])
             # The filter keeps differenced noise from passing for signal. Any blend of true samples is a true sample.
             kept = learner_state("(smoothed)", sample.size, -2, 2)
             smoothed = kept + (1 - settings.smoothing) * (sample - kept)
 
-        layer, reach = self._layer, Interval(np.array([-2.0]), np.array([2.0]))
-        network = Learnable(inputs, layer(smoothed[:-1]), reach, [layer], [layer.weights])
+        layer = self._layer
+        output_range = Interval(np.array([-2.0]), np.array([2.0]))
+        network = Learnable(inputs, layer(smoothed[:-1]), output_range, [layer], [layer.weights])
         with tt.named("dead zone"):
             residual = smoothed[-1:] - layer(smoothed[:-1])
             target = smoothed[-1:] - tt.clip(residual, -settings.dead_zone, settings.dead_zone)
@@ -81,8 +84,9 @@ class Mismatch:
         updates, outlier = learning_updates(network, target, learner, guard=None)
         return tt.entry(inputs, updates=updates | {kept: smoothed}, outlier=outlier)
 
-    def _features(self, state: Value, place: Value) -> Value:
-        """`place` is the actuator's position, from -1 to 1 over its travel."""
-        scaled, units = (state - self._states.middle) / self._states.radius, self._settings.units
-        bends = tt.tanh(units * (scaled[0] - np.linspace(-1, 1, units + 2)[1:-1])) / units
-        return tt.concatenate([scaled, bends, place])
+    def _features(self, state: Value, deflection: Value) -> Value:
+        """`deflection` is the actuator's position, from -1 to 1 over its travel."""
+        scaled = (state - self._states.middle) / self._states.radius
+        units = self._settings.units
+        hidden = tt.tanh(units * (scaled[0] - np.linspace(-1, 1, units + 2)[1:-1])) / units
+        return tt.concatenate([scaled, hidden, deflection])

@@ -1,4 +1,4 @@
-"""A rough linear model of a plant's fast motion, and the network that learns what it misses."""
+"""A rough linear model of a plant's fast motion, and the network that learns its error."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from ...plants.realisation import Realisation
 from ...plants.signals import as_input, part, spread, trained_range
 
 WEIGHT_BOUND = 4.0  # how far a weight may move; a row of the linear model adds up to one in size
-LARGEST_PUSH = 1.0  # it blunts a wild sample, and keeps the updates' rounding fine in integers
+MAX_CORRECTION = 1.0  # it blunts an outlier, and keeps the updates' rounding fine in integers
 MIN_LEAK = 1e-5  # in each update; without it, rounding makes weights creep where nothing excites them
 MAX_UNITS = 32
 INTEGRATING = 30.0  # ranges: a plant whose control would take it further is, for this block, an integrator
-# Of the bias and the bumps, as features. It is below one so that slopes, which extrapolate, learn first.
+# Of the bias and the hat functions, as features. It is below one so that linear terms, which extrapolate, learn first.
 HEIGHT = 0.25
 CONTROL_UNIT = 0.4  # of what takes the first signal across its own unit; a smaller one learns its effect sooner
 
@@ -48,7 +48,8 @@ class FilteredStates:
     """A plant as a FastModel. Its hidden states are inputs there, until `attached` feeds them from their filter."""
 
     def __init__(self, plant: PlantModel, point: OperatingPoint | None) -> None:
-        point, self.sample_time = point or plant.trim(), plant.sample_time
+        point = point or plant.trim()
+        self.sample_time = plant.sample_time
         linear = Realisation(plant, point, np.arange(plant.outputs.size))
         command = replace(plant.commands, range=trained_range(plant.commands))
         outputs, (control,), slow = map(_scalar_inputs, (plant.outputs, command, plant.disturbances))
@@ -69,7 +70,9 @@ class FilteredStates:
         """`step` moves the filter on, and `adapt`, which follows it, reads what it left."""
         if not self._hidden:
             return program
-        step, adapt, hidden = program.step, program.entries["adapt"], set(self._hidden)
+        step = program.step
+        adapt = program.entries["adapt"]
+        hidden = set(self._hidden)
         inputs = [value for value in tt.inputs_of(step) if value not in hidden]
         step = tt.entry(inputs, tt.outputs_of(step), tt.updates_of(step) | self._filter.updates)
         entries = {
@@ -83,7 +86,7 @@ class ScaledModel:
     """A FastModel in units where one setting suits every plant.
 
     A *point* holds the states, the outputs and last the control. The model's *rows* are the states' rates and the
-    outputs; they depend on its *causes*, which are the states and the control.
+    outputs; they depend on its *regressors*, which are the states and the control.
     """
 
     def __init__(self, model: FastModel) -> None:
@@ -94,37 +97,41 @@ class ScaledModel:
             )
         self.names: list[str] = [signal.signal.name for signal in self.signals]
         n, p = len(model.states), len(model.outputs)
-        self.states, self.rows, self.causes = n, n + p, [*range(n), n + p]
-        places = slice(self.rows + 1)
+        self.states = n
+        self.rows = n + p
+        self.regressors = [*range(n), n + p]
+        in_point = slice(self.rows + 1)
 
-        reach = Interval(*np.hstack([signal.range for signal in self.signals]))
-        rest, unit = np.where(np.arange(len(self.names)) > self.rows, reach.middle, 0), reach.radius.copy()
+        ranges = Interval(*np.hstack([signal.range for signal in self.signals]))
+        rest = np.where(np.arange(len(self.names)) > self.rows, ranges.middle, 0)
+        unit = ranges.radius.copy()
         for name, value in model.rest.items():
-            rest[self.place(name, len(self.names), "rest")] = value
-        for name, value, low, high in zip(self.names, rest, *reach, strict=True):
+            rest[self.index_of(name, len(self.names), "rest")] = value
+        for name, value, low, high in zip(self.names, rest, *ranges, strict=True):
             if not (low <= value <= high and low < high):
                 raise InputError(f"'{name}' rests at {value:g}, which is not inside its range. Correct one of them.")
 
         a, b, c = _matrix("a", model.a, n, n), _matrix("b", model.b, n, 1), _matrix("c", model.c, p, n)
-        slopes = np.block([[a, b], [c, _matrix("d", np.zeros(p) if model.d is None else model.d, p, 1)]])
+        jacobian = np.block([[a, b], [c, _matrix("d", np.zeros(p) if model.d is None else model.d, p, 1)]])
         poles = np.linalg.eigvals(a)
         if poles.real.max() >= -1e-9 * np.abs(poles).max():
             raise InputError("the fast model is not stable, so it has no trim. Model the plant with its stabiliser on.")
         settled = -np.linalg.solve(a, b[:, 0])
-        gain = np.concatenate([settled, slopes[n:] @ np.append(settled, 1), [1]])
+        gain = np.concatenate([settled, jacobian[n:] @ np.append(settled, 1), [1]])
         if not gain[:-1].any():
             raise InputError("the control of the fast model moves nothing in the steady state. Check 'b'.")
         unit[self.rows] = CONTROL_UNIT / np.abs(gain[:-1] / unit[: self.rows]).max()
 
-        self.pace = float(np.abs(poles).min())  # of the slowest mode, in rad/s
-        self.rest, self.unit = rest[places], unit[places]
-        self.slopes = slopes * unit[self.causes] / unit[: self.rows, None]
-        self.gain = gain * unit[self.rows] / self.unit  # from the control to each place, in the steady state
-        self.box = Interval(*((side[places] - self.rest) / self.unit for side in reach))
+        self.natural_frequency = float(np.abs(poles).min())  # of the slowest mode, in rad/s
+        self.rest, self.unit = rest[in_point], unit[in_point]
+        self.jacobian = jacobian * unit[self.regressors] / unit[: self.rows, None]
+        self.gain = gain * unit[self.rows] / self.unit  # from the control to each element, in the steady state
+        self.box = Interval(*((side[in_point] - self.rest) / self.unit for side in ranges))
         scaled = (tt.concatenate([signal.reshape(1) for signal in self.signals]) - rest) / unit
-        self.point, self.slow = scaled[places], [scaled[k : k + 1] for k in range(self.rows + 1, len(rest))]
+        self.point = scaled[in_point]
+        self.slow = [scaled[k : k + 1] for k in range(self.rows + 1, len(rest))]
 
-    def place(self, name: str, among: int, what: str) -> int:
+    def index_of(self, name: str, among: int, what: str) -> int:
         if name not in self.names[:among]:
             raise InputError(f"'{what}' names '{name}'. Choose among {', '.join(map(repr, self.names[:among]))}.")
         return self.names.index(name)
@@ -136,38 +143,39 @@ class ModelNetwork:
     def __init__(self, model: ScaledModel, units: Mapping[str, int]) -> None:
         if not all(count in range(1, MAX_UNITS + 1) for count in units.values()):
             raise InputError(f"a state takes 1 to {MAX_UNITS} units. Leave it out of 'units' to give it none.")
-        self.model, self._units = model, {model.place(name, model.states, "units"): n for name, n in units.items()}
-        self.size: Array = np.abs(model.slopes).sum(axis=1) + ~model.slopes.any(axis=1)  # the unit of each row
-        self.present = self._features(model.point[model.causes])
+        self.model = model
+        self._units = {model.index_of(name, model.states, "units"): n for name, n in units.items()}
+        self.size: Array = np.abs(model.jacobian).sum(axis=1) + ~model.jacobian.any(axis=1)  # the unit of each row
+        self.present = self._features(model.point[model.regressors])
         factory = np.zeros((model.rows, self.present.size + 1))
-        factory[:, : len(model.causes)] = model.slopes / self.size[:, None]
+        factory[:, : len(model.regressors)] = model.jacobian / self.size[:, None]
         self.layer = AdaptiveLayer("model weights", factory, bound=WEIGHT_BOUND)
 
-    def _features(self, causes: Value) -> Value:
-        local = [bumps(causes[k], self.model.box, k, count) for k, count in self._units.items()]
-        return tt.concatenate([causes, *local, *scheduled(causes, self.model.slow)])
+    def _features(self, regressors: Value) -> Value:
+        local = [hat_basis(regressors[k], self.model.box, k, count) for k, count in self._units.items()]
+        return tt.concatenate([regressors, *local, *scheduled(regressors, self.model.slow)])
 
-    def __call__(self, causes: Value) -> Value:
+    def __call__(self, regressors: Value) -> Value:
         """The model's rows."""
-        return self.layer(self._features(causes)) * self.size
+        return self.layer(self._features(regressors)) * self.size
 
 
-def bumps(x: Value, box: Interval, place: int, count: int) -> Value:
-    """Triangles spread evenly inside a place's range. With a line, they make any curve that bends at their tips."""
-    spacing = 2 * box.radius[place] / (count + 1)
-    from_tips = (x - box.low[place]) / spacing - np.arange(1, count + 1)
+def hat_basis(x: Value, box: Interval, index: int, count: int) -> Value:
+    """Triangles spread evenly inside an element's range. With a line, they make any curve that bends at their tips."""
+    spacing = 2 * box.radius[index] / (count + 1)
+    from_tips = (x - box.low[index]) / spacing - np.arange(1, count + 1)
     return HEIGHT * tt.maximum(1 - tt.maximum(from_tips, -from_tips), 0.0)
 
 
 def scheduled(features: Value, slow: Sequence[Value]) -> list[Value]:
-    """Products that let slopes and biases move with the slow signals."""
+    """Products that let gains and biases move with the slow signals."""
     return [piece for signal in slow for piece in (features * signal, HEIGHT * signal)]
 
 
-def nudge(pushes: Value, features: Value) -> Value:
-    """The change of a layer's weights, from a push on each of its rows at each of several points."""
+def weight_update(corrections: Value, features: Value) -> Value:
+    """The change of a layer's weights, from a correction to each of its rows at each of several points."""
     directions = tt.concatenate([features, np.full((len(features), 1), HEIGHT**2)], 1)
-    return tt.clip(pushes.reshape(len(features), -1), -LARGEST_PUSH, LARGEST_PUSH).transpose() @ directions
+    return tt.clip(corrections.reshape(len(features), -1), -MAX_CORRECTION, MAX_CORRECTION).transpose() @ directions
 
 
 def leaky_update(layer: AdaptiveLayer, change: Value, leak: Value | float = 0.0) -> Value:
@@ -176,7 +184,7 @@ def leaky_update(layer: AdaptiveLayer, change: Value, leak: Value | float = 0.0)
 
 
 def normalised(features: Value) -> Value:
-    """The push that removes a unit of error."""
+    """The correction that removes a unit of error."""
     return 1 / (HEIGHT**2 + features @ features)
 
 
@@ -185,7 +193,7 @@ def _scalar_inputs(signal: Signal) -> list[Value]:
 
 
 def _matrix(name: str, given: ArrayLike, rows: int, columns: int) -> Array:
-    """Unlike a setting in `figures`, a matrix is never broadcast."""
+    """Unlike a setting, a matrix is never broadcast."""
     values = np.asarray(given, np.float64)
     fits = values.shape == (rows, columns) or (values.size == rows * columns and min(rows, columns) <= 1)
     if not (fits and np.isfinite(values).all()):

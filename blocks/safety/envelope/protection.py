@@ -35,7 +35,7 @@ TOLERANCE = 0.005
 class Edges(NamedTuple):
     """The limits, one by one, in scaled units."""
 
-    places: Array
+    indices: Array
     values: Array
     sides: Array  # 1 for an upper limit, -1 for a lower
 
@@ -70,8 +70,8 @@ def envelope_protection(
         raise InputError("a FastModel is in continuous time. Give a `sample_time`.")
     scaled = ScaledModel(model)
     edges = _edges(scaled, limits)
-    horizon = HORIZON / scaled.pace if horizon is None else horizon
-    bandwidth = BANDWIDTH * scaled.pace if bandwidth is None else bandwidth
+    horizon = HORIZON / scaled.natural_frequency if horizon is None else horizon
+    bandwidth = BANDWIDTH * scaled.natural_frequency if bandwidth is None else bandwidth
     _check_settings(sample_time, trim, history, horizon, bandwidth, rate)
     control, rest, unit = model.control, scaled.rest[-1], scaled.unit[-1]
     asked = tt.input("command", low=control.range.low, high=control.range.high, units=control.signal.units)
@@ -81,16 +81,16 @@ def envelope_protection(
         network = ModelNetwork(scaled, units or {})
         observer = Observer(network, sample_time, bandwidth, history)
     with tt.named("trim"):
-        solver = SOLVERS[trim](TrimProblems(network, command, edges.places, edges.values), observer.miss)
-        # Each limit bounds the control on one side: `toward` times the control may be at most `most`.
-        toward = edges.sides * np.sign(scaled.gain[edges.places])
-        most = toward * solver.solutions[1:, -1]
-        limit_margins = edges.sides * (edges.values - solver.solutions[0][edges.places]) * scaled.unit[edges.places]
-        control_margins = (most - toward * command) * unit
+        solver = SOLVERS[trim](TrimProblems(network, command, edges.indices, edges.values), observer.innovation)
+        # Each limit bounds the control on one side: `toward` times the control may be at most `max_control`.
+        toward = edges.sides * np.sign(scaled.gain[edges.indices])
+        max_control = toward * solver.solutions[1:, -1]
+        limit_margins = edges.sides * (edges.values - solver.solutions[0][edges.indices]) * scaled.unit[edges.indices]
+        control_margins = (max_control - toward * command) * unit
     with tt.named("guard"):
         if guard:
-            most = _guarded(network, observer.miss, edges, toward, most, horizon)
-        bounds = tt.clip(toward * most * unit + rest, *control.range)
+            max_control = _guarded(network, observer.innovation, edges, toward, max_control, horizon)
+        bounds = tt.clip(toward * max_control * unit + rest, *control.range)
         lowest = tt.max(tt.concatenate([bounds[toward < 0], control.range.low]))
         highest = tt.min(tt.concatenate([bounds[toward > 0], control.range.high]))
         between = (lowest + highest) / 2  # for when two limits cannot both be kept
@@ -98,42 +98,46 @@ def envelope_protection(
 
     outputs = {"protected": tt.clip(asked, lowest, highest), "lowest": lowest, "highest": highest}
     physical = dict.fromkeys(outputs, control.signal.units)
-    for place in dict.fromkeys(edges.places.tolist()):
-        signal = scaled.signals[place].signal
+    for index in dict.fromkeys(edges.indices.tolist()):
+        signal = scaled.signals[index].signal
         for kind, margins, measure in ("limit", limit_margins, signal), ("control", control_margins, control.signal):
             name = f"{signal.name} {kind} margin"
-            outputs[name], physical[name] = tt.min(margins[edges.places == place]), measure.units
+            outputs[name], physical[name] = tt.min(margins[edges.indices == index]), measure.units
 
     inputs = [*scaled.signals, asked]
     with tt.named("update"):
-        learned = observer.lesson(rate) | solver.lesson(observer.last_miss)
+        learned = observer.weight_updates(rate) | solver.weight_updates(observer.last_innovation)
     adapt = tt.entry(inputs, updates=dict(zip(learned, tt.on_master_weights([*learned.values()]), strict=True)))
     program = tt.program(inputs, outputs, observer.updates | solver.updates, physical, adapt=adapt)
     return replace(filtered.attached(program) if filtered else program, sample_time=sample_time, tolerance=TOLERANCE)
 
 
-def _guarded(network: ModelNetwork, miss: Value, edges: Edges, toward: Array, steady: Value, horizon: float) -> Value:
+def _guarded(
+    network: ModelNetwork, innovation: Value, edges: Edges, toward: Array, steady: Value, horizon: float
+) -> Value:
     """The most control toward each limit whose transient also stays inside.
 
     The learned model is run ahead with the control held where it is, and again with it moved. Both runs count from
     the measured signal, so that an error of the model cannot shift where the signal comes to rest.
     """
     model, n = network.model, network.model.states
-    now, control, gain = model.point[edges.places], model.point[-1], model.gain[edges.places]
+    now, control, gain = model.point[edges.indices], model.point[-1], model.gain[edges.indices]
     _check_instants(model, edges, horizon)
-    stride = _stride(model, horizon / INSTANTS)
+    transition = _integrated_transition(model, horizon / INSTANTS)
 
-    def run(turn: tt.Turn, _: list[Value]) -> tuple[list[Value], list[Value]]:
-        held = turn.rows((control + np.array([0, PROBE]))[:, None])
+    def run(iteration: tt.Turn, _: list[Value]) -> tuple[list[Value], list[Value]]:
+        held = iteration.rows((control + np.array([0, PROBE]))[:, None])
 
         def advance(_: tt.Turn, states: list[Value]) -> tuple[list[Value], list[Value]]:
             rows = network(tt.concatenate([states[0], held]))
-            following = tt.clip(states[0] + stride @ (rows[:n] + miss[:n]), *model.box.at(slice(n)).widened(1.5))
-            return [following], [tt.concatenate([states[0], rows[n:]])[np.unique(edges.places)]]
+            next_state = tt.clip(
+                states[0] + transition @ (rows[:n] + innovation[:n]), *model.box.at(slice(n)).widened(1.5)
+            )
+            return [next_state], [tt.concatenate([states[0], rows[n:]])[np.unique(edges.indices)]]
 
         return [], tt.loop(INSTANTS + 1, advance, [model.point[:n]])[1]
 
-    paths = tt.loop(2, run)[1][0][..., np.unique(edges.places, return_inverse=True)[1]]
+    paths = tt.loop(2, run)[1][0][..., np.unique(edges.indices, return_inverse=True)[1]]
     effect = tt.maximum((paths[1, 1:] - paths[0, 1:]) / (PROBE * gain), MIN_EFFECT)
     usable = 1 - np.exp(-EASING * np.arange(1, INSTANTS + 1) / INSTANTS)
     distance, to_control = edges.values - now, edges.sides / np.abs(gain)
@@ -141,21 +145,24 @@ def _guarded(network: ModelNetwork, miss: Value, edges: Edges, toward: Array, st
     return tt.minimum(toward * control + tt.min(spare, 0), steady + BOOST * tt.maximum(distance * to_control, 0.0))
 
 
-def _stride(model: ScaledModel, duration: float) -> Array:
+def _integrated_transition(model: ScaledModel, duration: float) -> Array:
     """From the states' rates now to how far they move. It is exact for the linear model, however stiff that is."""
-    a = model.slopes[: model.states, : model.states]
+    a = model.jacobian[: model.states, : model.states]
     return np.asarray(np.linalg.solve(a, expm(a * duration) - np.eye(len(a))))
 
 
 def _check_instants(model: ScaledModel, edges: Edges, horizon: float) -> None:
     """The linear model's response to a step must not peak between the instants that the guard looks at."""
-    n, times = model.states, np.linspace(0, horizon, FINER * INSTANTS + 1)
-    causes = np.array([np.append(_stride(model, time) @ model.slopes[:n, -1], 1) for time in times])
-    response = np.abs(np.hstack([causes[:, :n], causes @ model.slopes[n:].T]))
-    for place in edges.places:
-        if response[:, place].max() > UNSEEN_PEAK * response[FINER::FINER, place].max():
+    n = model.states
+    times = np.linspace(0, horizon, FINER * INSTANTS + 1)
+    regressors = np.array(
+        [np.append(_integrated_transition(model, time) @ model.jacobian[:n, -1], 1) for time in times]
+    )
+    response = np.abs(np.hstack([regressors[:, :n], regressors @ model.jacobian[n:].T]))
+    for index in edges.indices:
+        if response[:, index].max() > UNSEEN_PEAK * response[FINER::FINER, index].max():
             raise InputError(
-                f"'{model.names[place]}' peaks between the guard's instants, which are {horizon / INSTANTS:.3g} s "
+                f"'{model.names[index]}' peaks between the guard's instants, which are {horizon / INSTANTS:.3g} s "
                 "apart. Give a shorter horizon."
             )
 
@@ -163,17 +170,17 @@ def _check_instants(model: ScaledModel, edges: Edges, horizon: float) -> None:
 def _edges(model: ScaledModel, limits: Limits) -> Edges:
     found = []
     for name, pair in limits.items():
-        place = model.place(name, model.rows, "limits")
+        index = model.index_of(name, model.rows, "limits")
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InputError(f"the limits of '{name}' must be (low, high). Write None for a side that has none.")
         edges = [
-            (place, (x - model.rest[place]) / model.unit[place], s)
+            (index, (x - model.rest[index]) / model.unit[index], s)
             for x, s in zip(pair, (-1, 1), strict=True)
             if x is not None
         ]
-        if not np.all(np.diff([model.box.low[place], *(value for _, value, _ in edges), model.box.high[place]]) > 0):
+        if not np.all(np.diff([model.box.low[index], *(value for _, value, _ in edges), model.box.high[index]]) > 0):
             raise InputError(f"the limits of '{name}' must rise from low to high, strictly inside its input's range.")
-        if abs(model.gain[place]) < MIN_GAIN:
+        if abs(model.gain[index]) < MIN_GAIN:
             raise InputError(
                 f"the control hardly moves '{name}' in the steady state. Check the model, or leave that limit out."
             )
@@ -186,14 +193,14 @@ def _edges(model: ScaledModel, limits: Limits) -> Edges:
 def _check_settings(sample_time: float, trim: str, history: int, horizon: float, bandwidth: float, rate: float) -> None:
     for name, value in {"sample_time": sample_time, "horizon": horizon, "bandwidth": bandwidth}.items():
         if not 0 < value < np.inf:
-            raise InputError(f"'{name}' is {value:g}. Give a positive figure.")
+            raise InputError(f"'{name}' is {value:g}. Give a positive number.")
     if bandwidth * sample_time > 1:
         raise InputError(
             f"an observer of {bandwidth:.3g} rad/s is too fast for a sample time of {sample_time:g} s. Sample faster, "
             f"or give a bandwidth of at most {1 / sample_time:.3g}."
         )
     if not 0 < rate <= 4:
-        raise InputError(f"a rate of {rate:g} is out of range. Use a positive figure up to 4.")
+        raise InputError(f"a rate of {rate:g} is out of range. Use a positive number up to 4.")
     if trim not in SOLVERS:
         raise InputError(f"there is no trim '{trim}'. Choose {' or '.join(map(repr, SOLVERS))}.")
     if history not in range(0, MAX_HISTORY + 1, REPLAYED):

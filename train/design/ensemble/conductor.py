@@ -25,7 +25,9 @@ def fit_conductor(
     It learns soft choices, so its scores differ as the excesses do where those are close, however bad a hopeless
     expert is. A border then falls between two modes where the costs cross.
     """
-    least, count, fits = excess.min(axis=1), excess.shape[1], []
+    least = excess.min(axis=1)
+    count = excess.shape[1]
+    fits = []
     softness = max(least.max() / 2, _MIN_SOFTNESS)
     blank = Networks(np.zeros((1, count)), [condition], 0, np.full(count, softness))
     for units in _SIZES:
@@ -37,9 +39,9 @@ def fit_conductor(
     return min(fits, key=lambda fit: fit[0])[1:]
 
 
-def _fitted(network: Networks, conditions: Array, wanted: Array) -> tuple[Networks, Owners]:
-    slope, offset = network.standardiser
-    inputs = np.column_stack([conditions * slope + offset, np.ones(len(conditions))])
+def _fitted(network: Networks, conditions: Array, targets: Array) -> tuple[Networks, Owners]:
+    gain, offset = network.standardiser
+    inputs = np.column_stack([conditions * gain + offset, np.ones(len(conditions))])
 
     def forward(weights: Array) -> tuple[Array, Array]:
         (first,), (second,) = replace(network, weights=weights[None]).layers
@@ -47,10 +49,10 @@ def _fitted(network: Networks, conditions: Array, wanted: Array) -> tuple[Networ
 
     def loss(weights: Array) -> tuple[float, Array]:
         hidden, second = forward(weights)
-        logarithms = log_softmax(hidden @ second, axis=1)
-        misses = (np.exp(logarithms) - wanted) / len(wanted)
-        layers = inputs.T @ (misses @ second.T * (1 - hidden**2))[:, :-1], hidden.T @ misses
-        value = _DECAY * weights @ weights - np.sum(wanted * logarithms) / len(wanted)
+        log_probabilities = log_softmax(hidden @ second, axis=1)
+        residuals = (np.exp(log_probabilities) - targets) / len(targets)
+        layers = inputs.T @ (residuals @ second.T * (1 - hidden**2))[:, :-1], hidden.T @ residuals
+        value = _DECAY * weights @ weights - np.sum(targets * log_probabilities) / len(targets)
         return value, np.concatenate([layer.ravel() for layer in layers]) + 2 * _DECAY * weights
 
     weights = minimize(loss, network.weights[0], jac=True, method="L-BFGS-B", options={"maxiter": 1000}).x

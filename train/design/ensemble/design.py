@@ -19,10 +19,10 @@ from ....codegen.ir.graph import Array, Interval
 from ....pipeline import Build
 from ....runtime.runners import ReferenceRunner
 from ...threads import one_thread
+from .closed_loop_batch import ClosedLoopBatch
 from .conductor import fit_conductor
 from .modes import Mode, condition_of, modes_of
 from .networks import Networks
-from .rehearsal import Rehearsal
 from .task import Task
 from .training import Criterion, CriterionName, Owners, train
 
@@ -34,7 +34,7 @@ _PROMISING = 1.25  # of the goal; training to the end gains about this much
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """`program` is the whole controller. The figures are from the local models, at the conditions of the design."""
+    """`program` is the whole controller. The numbers are from the local models, at the conditions of the design."""
 
     program: Program
     experts: Sequence[Program]  # each gives the tracker's gains
@@ -90,19 +90,22 @@ class EnsembleDesigner:
             raise InputError("some conditions are outside the range of their input. Widen that range.")
         importance = np.ravel(importance)
         if len(importance) not in (1, len(rows)) or not np.all((importance > 0) & np.isfinite(importance)):
-            raise InputError(f"the importance must be positive: one figure, or one for each of {len(rows)} conditions.")
+            raise InputError(f"the importance must be positive: one value, or one for each of {len(rows)} conditions.")
         if units < 1 or episodes < 2:
             raise InputError(f"a design needs at least one unit and two episodes, not {units} and {episodes}.")
         self.task, self.condition, self.conditions = task, condition, rows
-        self._importance, self._units, self._seed = np.broadcast_to(importance, len(rows)), units, seed
-        self._modes, models = [family(row) for row in rows], []
+        self._importance = np.broadcast_to(importance, len(rows))
+        self._units = units
+        self._seed = seed
+        self._modes = [family(row) for row in rows]
+        models = []
         for row, mode in zip(rows, self._modes, strict=True):
             try:
                 models.append(mode.local_models(task))
             except InputError as error:
                 raise InputError(f"at the condition {row.tolist()}, {error}") from None
-        rests, slopes = map(np.array, zip(*models, strict=True))
-        self._rehearsal = Rehearsal(task, task.episodes(episodes, self._random(0)), rows, rests, slopes)
+        rests, jacobians = map(np.array, zip(*models, strict=True))
+        self._batch = ClosedLoopBatch(task, task.episodes(episodes, self._random(0)), rows, rests, jacobians)
 
     @one_thread()
     def tuned(self) -> list[Program]:
@@ -125,23 +128,25 @@ class EnsembleDesigner:
         Raises CheckError if `most` are not enough. `hysteresis` is the excess that a switch must promise to save, and
         `fade` the time constant of a handover, in steps.
         """
-        judge, history = self._criterion(criterion), {}
+        objective = self._criterion(criterion)
+        history = {}
         if not (goal > 0 and most >= 1 and (experts is None or 1 <= experts <= len(self.conditions))):
             raise InputError(f"the goal must be above zero, and the experts from 1 to {len(self.conditions)}.")
         for count in [experts] if experts else range(1, min(most, len(self.conditions)) + 1):
-            networks, table = self._specialise(count, judge)
-            history[count] = float(judge(table.min(axis=0)))
+            networks, table = self._specialise(count, objective)
+            history[count] = float(objective(table.min(axis=0)))
             if not experts and history[count] > _PROMISING * goal:
                 continue
             conductor, owners = None, np.zeros(len(self.conditions), int)
             if len(networks) > 1:
-                excess = (table / judge.best - 1).T
+                excess = (table / objective.best - 1).T
                 conductor, owners = fit_conductor(self.condition, self.conditions, excess, self._random(2))
-            used, places = np.unique(owners, return_inverse=True)
-            trained, costs = train(self._rehearsal, networks[used], places, judge, _ITERATIONS)
-            networks.weights[used], history[count] = trained.weights, float(judge(costs))
+            used, indices = np.unique(owners, return_inverse=True)
+            trained, costs = train(self._batch, networks[used], indices, objective, _ITERATIONS)
+            networks.weights[used] = trained.weights
+            history[count] = float(objective(costs))
             if experts or history[count] <= goal:
-                design = self._design(networks, conductor, owners, costs, judge, hysteresis=hysteresis, fade=fade)
+                design = self._design(networks, conductor, owners, costs, objective, hysteresis=hysteresis, fade=fade)
                 return replace(design, history=history)
         raise CheckError(
             f"the {criterion} criterion is {history[count]:.4g} with {count} experts; the goal is {goal:g}. "
@@ -153,12 +158,14 @@ class EnsembleDesigner:
         """One network that is also given the condition, with at least so many weights."""
         if not self.condition.size:
             raise InputError("there is no condition to schedule on. Use ensemble(), which gives one expert.")
-        judge, owners, gains = self._criterion(criterion), np.zeros(len(self.conditions), int), self.task.tracker.gains
+        objective = self._criterion(criterion)
+        owners = np.zeros(len(self.conditions), int)
+        gains = self.task.tracker.gains
         per_unit = self.task.tracker.measured.size + self.condition.size + 1 + gains
         units = max(-(-(weights - gains) // per_unit), self._units)
-        start = self._specialise(1, judge)[0].widened(units, self._random(3), self.condition)
-        network, costs = train(self._rehearsal, start, owners, judge, _ITERATIONS)
-        return self._design(network, None, owners, costs, judge)
+        start = self._specialise(1, objective)[0].widened(units, self._random(3), self.condition)
+        network, costs = train(self._batch, start, owners, objective, _ITERATIONS)
+        return self._design(network, None, owners, costs, objective)
 
     def costs(self, controllers: Program | Build | Sequence[Program], *, episodes: int = 16, seed: int = 0) -> Array:
         """At each condition, on the plant itself and on fresh episodes: of one controller, or of one for each.
@@ -184,18 +191,19 @@ class EnsembleDesigner:
     @cached_property
     def _tuned(self) -> tuple[Networks, Array]:
         """Constant gains first, from zero and over growing horizons, which also tames an unstable plant."""
-        tracker, own = self.task.tracker, np.arange(len(self.conditions))
+        tracker = self.task.tracker
+        own = np.arange(len(self.conditions))
 
-        def improved(rehearsal: Rehearsal, networks: Networks, iterations: int) -> tuple[Networks, Array]:
-            criterion = Criterion("integral", rehearsal.run(networks).costs, np.ones(len(own)))
-            return train(rehearsal, networks, own, criterion, iterations)
+        def improved(batch: ClosedLoopBatch, networks: Networks, iterations: int) -> tuple[Networks, Array]:
+            criterion = Criterion("integral", batch.run(networks).costs, np.ones(len(own)))
+            return train(batch, networks, own, criterion, iterations)
 
         networks = Networks(np.zeros((len(own), tracker.gains)), [tracker.measured], 0, np.ones(tracker.gains))
-        for rehearsal in [*map(self._rehearsal.shortened, (0.1, 0.2, 0.4, 1)), self._rehearsal]:
-            networks, _ = improved(rehearsal, networks, 8)
+        for batch in [*map(self._batch.shortened, (0.1, 0.2, 0.4, 1)), self._batch]:
+            networks, _ = improved(batch, networks, 8)
         scale = np.sqrt(np.mean(networks.weights**2, axis=0)) + 1e-12
         networks = replace(networks, weights=networks.weights / scale, scale=scale)
-        return improved(self._rehearsal, networks.widened(self._units, self._random(1)), _ITERATIONS)
+        return improved(self._batch, networks.widened(self._units, self._random(1)), _ITERATIONS)
 
     @cached_property
     def _tuned_table(self) -> Array:
@@ -203,15 +211,15 @@ class EnsembleDesigner:
 
     def _table(self, networks: Networks) -> Array:
         """The cost of every network in every mode, [network, mode]."""
-        return np.array([self._rehearsal.run(networks[[k] * len(self.conditions)]).costs for k in range(len(networks))])
+        return np.array([self._batch.run(networks[[k] * len(self.conditions)]).costs for k in range(len(networks))])
 
-    def _specialise(self, count: int, judge: Criterion) -> tuple[Networks, Array]:
+    def _specialise(self, count: int, objective: Criterion) -> tuple[Networks, Array]:
         """Give each mode to its best expert and train each expert on its modes, in turn."""
-        picks = _best_team(self._tuned_table, count, judge)
+        picks = _best_team(self._tuned_table, count, objective)
         networks, table = self._tuned[0][picks], self._tuned_table[picks]
         for _ in range(_ROUNDS):
             used, owners = np.unique(table.argmin(axis=0), return_inverse=True)
-            networks, _ = train(self._rehearsal, networks[used], owners, judge, _ROUND_ITERATIONS)
+            networks, _ = train(self._batch, networks[used], owners, objective, _ROUND_ITERATIONS)
             table = self._table(networks)
         return networks, table
 
@@ -221,23 +229,23 @@ class EnsembleDesigner:
         conductor: Networks | None,
         owners: Owners,
         costs: Array,
-        judge: Criterion,
+        objective: Criterion,
         **switching: float,
     ) -> Design:
-        radii = self._rehearsal.radii(networks[owners])
+        radii = self._batch.radii(networks[owners])
         if np.any(unstable := radii >= 1):
             warnings.warn(
                 f"the design is unstable at rest somewhere between the task's goals, at {unstable.sum()} conditions "
                 f"such as {self.conditions[unstable][0].tolist()}. Use more experts or episodes, or a higher effort.",
                 stacklevel=3,
             )
-        experts, scores = (
-            networks.programs("expert", "gains"),
-            conductor.programs("conductor", "scores")[0] if conductor else None,
-        )
+        experts = networks.programs("expert", "gains")
+        scores = conductor.programs("conductor", "scores")[0] if conductor else None
         program = self.task.tracker.program(ensemble(experts, scores, **switching) if scores else experts[0])
         weights = networks.weights.size + (conductor.weights.size if conductor else 0)
-        return Design(program, experts, scores, weights, costs / judge.best - 1, float(judge(costs)), radii.max())
+        return Design(
+            program, experts, scores, weights, costs / objective.best - 1, float(objective(costs)), radii.max()
+        )
 
 
 def _grid(envelope: Interval) -> Array:
@@ -246,14 +254,14 @@ def _grid(envelope: Interval) -> Array:
     return np.array(list(product(*np.linspace(*envelope, count).T)))
 
 
-def _best_team(table: Array, count: int, judge: Criterion) -> list[int]:
+def _best_team(table: Array, count: int, objective: Criterion) -> list[int]:
     """The rows whose least costs meet the criterion best: added greedily, then swapped while that helps."""
 
     def completed(others: list[int]) -> int:
         costs = np.minimum(table, table[others].min(axis=0, initial=np.inf))
         # Under a maximum most swaps tie. A high power breaks those ties by the next worst modes.
-        shortfalls = np.maximum(judge.shortfalls(costs), 0)
-        merit = np.linalg.norm(shortfalls, 6 if judge.name == "guaranteed" else 1, axis=1)
+        shortfalls = np.maximum(objective.shortfalls(costs), 0)
+        merit = np.linalg.norm(shortfalls, 6 if objective.name == "guaranteed" else 1, axis=1)
         merit[others] = np.inf
         return int(merit.argmin())
 

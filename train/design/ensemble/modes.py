@@ -15,7 +15,7 @@ from ....codegen.ir.interpreter import Reference
 from ....pipeline import Build
 from .task import LEVELS, Episodes, Task
 
-_NUDGE = 1e-6
+_FD_STEP = 1e-6
 _NEWTON_STEPS = 30
 
 
@@ -32,7 +32,7 @@ class Mode:
     command: ArrayLike
 
     def local_models(self, task: Task) -> tuple[Array, Array]:
-        """At each of the task's levels: the rest point (state, command), and the next state's slopes by it."""
+        """At each of the task's levels: the rest point (state, command), and the next state's Jacobian there."""
         point = np.concatenate([np.ravel(self.state), np.ravel(self.command)]).astype(np.float64)
         size, commands = np.size(self.state), task.tracker.applied.size
         shape = np.shape(self.step(point[:size], point[size:]))
@@ -41,33 +41,33 @@ class Mode:
                 f"a mode needs {commands} commands and a state that starts with the {task.tracker.measured.size} "
                 f"measured signals. It has {len(point) - size} and {size}, and its step gives the shape {shape}."
             )
-        rests, slopes = np.zeros((LEVELS, len(point))), np.zeros((LEVELS, size, len(point)))
+        rests, jacobians = np.zeros((LEVELS, len(point))), np.zeros((LEVELS, size, len(point)))
         nearest = int(np.argmin(np.abs(task.levels[:, 0] - point[0])))
         for levels in range(nearest, LEVELS), range(nearest, -1, -1):
             for level in levels:
-                rests[level], slopes[level] = self._rest(point, task.levels[level], task)
+                rests[level], jacobians[level] = self._rest(point, task.levels[level], task)
                 point = rests[level]
             point = rests[nearest]
-        return rests, slopes
+        return rests, jacobians
 
     def _rest(self, point: Array, tracked: Array, task: Task) -> tuple[Array, Array]:
         size, limits = np.size(self.state), task.tracker.limits
         for _ in range(_NEWTON_STEPS):
-            nudges = _NUDGE * np.maximum(np.abs(point), np.min(task.step))
-            following = np.array(
-                [self.step(p[:size], p[size:]) for p in point + np.vstack([0 * point, np.diag(nudges)])]
+            fd_steps = _FD_STEP * np.maximum(np.abs(point), np.min(task.step))
+            next_states = np.array(
+                [self.step(p[:size], p[size:]) for p in point + np.vstack([0 * point, np.diag(fd_steps)])]
             )
-            slopes = (following[1:] - following[0]).T / nudges
-            equations = np.vstack([slopes - np.eye(size, len(point)), np.eye(len(tracked), len(point))])
-            misses = np.concatenate([following[0] - point[:size], point[: len(tracked)] - tracked])
+            jacobian = (next_states[1:] - next_states[0]).T / fd_steps
+            equations = np.vstack([jacobian - np.eye(size, len(point)), np.eye(len(tracked), len(point))])
+            residual = np.concatenate([next_states[0] - point[:size], point[: len(tracked)] - tracked])
             try:
-                correction = np.linalg.solve(equations, misses)
+                correction = np.linalg.solve(equations, residual)
             except np.linalg.LinAlgError:
                 break
             point = point - correction
-            if np.all(np.abs(correction) < 100 * nudges):
+            if np.all(np.abs(correction) < 100 * fd_steps):
                 if np.all((limits.low <= point[size:]) & (point[size:] <= limits.high)):
-                    return point, slopes
+                    return point, jacobian
                 break
         raise InputError(
             f"the plant has no single rest point at {tracked.round(6).tolist()} within the command's limits. Narrow "
@@ -111,8 +111,8 @@ def modes_of(plant: PlantModel, task: Task) -> Callable[[Array], Mode]:
 
     def mode(condition: Array) -> Mode:
         def step(state: Array, command: Array) -> Array:
-            following, outputs = plant.advance(state[count:], command, condition)
-            return np.append(outputs, following)
+            next_state, outputs = plant.advance(state[count:], command, condition)
+            return np.append(outputs, next_state)
 
         tracked = dict(zip(plant.outputs.labels, task.levels[LEVELS // 2], strict=False))
         rest = plant.trim(tracked | dict(zip(plant.disturbances.labels, condition, strict=True)))

@@ -34,7 +34,7 @@ class Networks:
 
     @property
     def standardiser(self) -> tuple[Array, Array]:
-        """The slope and the offset that take each input to [-1, 1]."""
+        """The gain and the offset that take each input to [-1, 1]."""
         low, high = np.hstack([value.range for value in self.inputs])
         return 2 / (high - low), (low + high) / (low - high)
 
@@ -46,7 +46,8 @@ class Networks:
 
     def widened(self, units: int, rng: np.random.Generator, *further_inputs: Value) -> Networks:
         """The same functions, with more units and inputs that have no effect yet."""
-        (first, second), added = self.layers, sum(value.size for value in further_inputs)
+        first, second = self.layers
+        added = sum(value.size for value in further_inputs)
         wide = np.tile(rng.standard_normal((self.width + added + 1, units)), (len(self), 1, 1))
         wide[..., : self.units] = np.insert(first, np.full(added, -1), 0, axis=1)
         tall = np.insert(second, np.full(units - self.units, -1), 0, axis=1)
@@ -55,11 +56,12 @@ class Networks:
 
     def programs(self, name: str, output: str) -> list[Program]:
         """Their layers are labelled with the name, and the network's number if there are several."""
-        (slope, offset), programs = self.standardiser, []
+        gain, offset = self.standardiser
+        programs = []
         for number, (first, second) in enumerate(zip(*self.layers, strict=True)):
             label = f"{name} {number}" if len(self) > 1 else name
             with tt.named(f"{label} hidden"):
-                inputs = tt.concatenate([value.reshape(-1) for value in self.inputs]) * slope + offset
+                inputs = tt.concatenate([value.reshape(-1) for value in self.inputs]) * gain + offset
                 hidden = tt.tanh(inputs @ first[:-1] + first[-1])
             with tt.named(f"{label} {output}"):
                 programs.append(tt.program(self.inputs, {output: (hidden @ second[:-1] + second[-1]) * self.scale}))

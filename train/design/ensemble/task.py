@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.stats import qmc
 
-from ....blocks.arguments import figures
+from ....blocks.arguments import broadcast_setting
 from ....blocks.control.tracker import Tracker
 from ....codegen import InputError
 from ....codegen.ir.graph import Array
@@ -15,7 +15,7 @@ from ....codegen.ir.graph import Array
 LEVELS = 15
 _SETTLING = 7.5  # radians of the reference model's frequency in an episode
 _TAIL, _TAIL_WEIGHT = 0.25, 20.0  # what is left at the end would stay, so it counts for more
-_SMALLEST_STEP = 0.25  # of the largest
+_MIN_STEP = 0.25  # of the largest
 
 
 class Episodes(NamedTuple):
@@ -31,7 +31,7 @@ class Episodes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Task:
-    """Steps of the goal between `low` and `high`. Figures are physical, for all elements or for each.
+    """Steps of the goal between `low` and `high`. Values are physical, for all elements or for each.
 
     The cost is the mean of (tracked - reference)^2 + effort * (change of command in a sample)^2, with more weight on
     the end of each episode.
@@ -52,8 +52,10 @@ class Task:
     def __post_init__(self) -> None:
         commands, sensors = self.tracker.applied.size, self.tracker.measured.size
         for name in "low", "high", "step", "effort", "noise", "disturbance":
-            figures(getattr(self, name), sensors if name == "noise" else commands, f"the task's '{name}'")
-        (low, high), step, sensed = self.levels[[0, -1]], np.ravel(self.step), self.tracker.measured.range
+            broadcast_setting(getattr(self, name), sensors if name == "noise" else commands, f"the task's '{name}'")
+        low, high = self.levels[[0, -1]]
+        step = np.ravel(self.step)
+        sensed = self.tracker.measured.range
         if not np.all((step > 0) & (step <= (high - low) / 2)):
             raise InputError("the task's step must be above zero, and at most half the way from 'low' up to 'high'.")
         if np.any((low < sensed.low[:commands]) | (high > sensed.high[:commands])):
@@ -71,9 +73,9 @@ class Task:
     def episodes(self, count: int, rng: np.random.Generator) -> Episodes:
         """Spread evenly over starts, steps and disturbances."""
         model, commands = self.tracker.reference, self.tracker.applied.size
-        shares = qmc.LatinHypercube(1 + 2 * commands, optimization="random-cd", seed=rng).random(count)
-        steps, offsets = np.split(2 * shares[:, 1:] - 1, 2, axis=1)
-        step = np.sign(steps) * np.ravel(self.step) * (_SMALLEST_STEP + (1 - _SMALLEST_STEP) * np.abs(steps))
+        fractions = qmc.LatinHypercube(1 + 2 * commands, optimization="random-cd", seed=rng).random(count)
+        steps, offsets = np.split(2 * fractions[:, 1:] - 1, 2, axis=1)
+        step = np.sign(steps) * np.ravel(self.step) * (_MIN_STEP + (1 - _MIN_STEP) * np.abs(steps))
         low, high = self.levels[[0, -1]]
 
         def moved(points: Array) -> Array:
@@ -81,7 +83,7 @@ class Task:
             return np.asarray(points + np.where(beyond, -step, step))
 
         # The first goal reaches both ends, so that no stretch is left where a network need not settle.
-        ends = np.linspace(low, high, count)[shares[:, 0].argsort().argsort()]
+        ends = np.linspace(low, high, count)[fractions[:, 0].argsort().argsort()]
         level = np.abs(moved(ends)[:, :1] - self.levels[:, 0]).argmin(axis=1)
         start = self.levels[level]
         goal = np.hstack([ends[:, :1], moved(start)[:, 1:]])
@@ -92,6 +94,6 @@ class Task:
         weight = np.where(np.arange(len(noise)) < (1 - _TAIL) * len(noise), 1, np.sqrt(_TAIL_WEIGHT))
         return Episodes(level, goal, offsets * np.ravel(self.disturbance), noise, np.array(reference), weight)
 
-    def residuals(self, errors: Array, moves: Array) -> Array:
+    def residuals(self, errors: Array, command_changes: Array) -> Array:
         """Side by side on the last axis. The cost is the mean of their sum of squares."""
-        return np.concatenate([errors, np.sqrt(np.ravel(self.effort)) * moves], axis=-1)
+        return np.concatenate([errors, np.sqrt(np.ravel(self.effort)) * command_changes], axis=-1)

@@ -9,8 +9,8 @@ from scipy.special import logsumexp, softmax
 
 from ....codegen.ir.graph import Array
 from ...optimisation.levenberg_marquardt import Solver, damped_step, marquardt
+from .closed_loop_batch import ClosedLoopBatch
 from .networks import Networks
-from .rehearsal import Rehearsal
 
 CriterionName = Literal["guaranteed", "integral"]
 Owners = NDArray[np.int_]
@@ -38,50 +38,56 @@ class Criterion:
 
 
 def train(
-    rehearsal: Rehearsal, networks: Networks, owners: Owners, criterion: Criterion, iterations: int
+    batch: ClosedLoopBatch, networks: Networks, owners: Owners, criterion: Criterion, iterations: int
 ) -> tuple[Networks, Array]:
     """Mode m belongs to network owners[m]. Gives the trained networks, and each mode's cost under its own."""
-    member, size = owners == np.arange(len(networks))[:, None], networks.weights.shape[1]
-    even, worst = member / member.sum(axis=1, keepdims=True), criterion.name == "guaranteed"
+    member = owners == np.arange(len(networks))[:, None]
+    size = networks.weights.shape[1]
+    even = member / member.sum(axis=1, keepdims=True)
+    worst = criterion.name == "guaranteed"
     decay = np.where(np.arange(size) < size - len(networks.scale), _DECAY, 0)
     scale = criterion.importance / criterion.best
 
     def objective(weights: Array, costs: Array, softness: Array) -> tuple[Array, Array]:
-        """Of each network, with each mode's share in its slope. A soft maximum stands in for the maximum."""
-        shortfalls, penalty = criterion.shortfalls(costs), weights**2 @ decay
+        """Of each network, with each mode's weight in its gradient. A soft maximum stands in for the maximum."""
+        shortfalls = criterion.shortfalls(costs)
+        penalty = weights**2 @ decay
         if not worst:
             return even @ shortfalls + penalty, even
         sharpened = np.where(member, shortfalls / softness[:, None], -np.inf)
         return softness * logsumexp(sharpened, axis=1) + penalty, softmax(sharpened, axis=1)
 
-    run, damping, calm = rehearsal.run(networks[owners]), np.full(len(networks), 1e-2), np.zeros(len(networks))
+    run = batch.run(networks[owners])
+    damping = np.full(len(networks), 1e-2)
+    stalled = np.zeros(len(networks))
 
     def objective_after(steps: Array, _: list[Solver]) -> Array:
         nonlocal run
         trial = replace(networks, weights=networks.weights + steps)
-        run = rehearsal.run(trial[owners])
+        run = batch.run(trial[owners])
         return objective(trial.weights, run.costs, softness)[0]
 
     for _ in range(iterations):
         softness = np.maximum(_SOFTNESS * (member * criterion.shortfalls(run.costs)).max(axis=1), _TOLERANCE)
-        before, shares = objective(networks.weights, run.costs, softness)
-        gradients, curvatures = rehearsal.derivatives(networks[owners], run)
+        before, mode_weights = objective(networks.weights, run.costs, softness)
+        gradients, curvatures = batch.derivatives(networks[owners], run)
         gradients = gradients * scale[:, None]
-        gradient, curvature = shares @ gradients, np.tensordot(shares * scale, curvatures, 1) + np.diag(2 * decay)
+        gradient = mode_weights @ gradients
+        curvature = np.tensordot(mode_weights * scale, curvatures, 1) + np.diag(2 * decay)
         if worst:
             spread = gradients - gradient[owners]
-            curvature += (shares / softness[:, None])[:, None] * spread.T @ spread
+            curvature += (mode_weights / softness[:, None])[:, None] * spread.T @ spread
         gradient += 2 * decay * networks.weights
         diagonal = np.einsum("kii->ki", curvature)
-        stiffness = diagonal + 0.1 * diagonal.mean(axis=1, keepdims=True) + 1e-12
+        damping_scale = diagonal + 0.1 * diagonal.mean(axis=1, keepdims=True) + 1e-12
         # A network that has settled is not worth another run of them all.
-        attempts = np.where(calm < _PATIENCE, _ATTEMPTS, 1)
-        problems = before, -gradient / 2, curvature / 2, stiffness / 2
+        attempts = np.where(stalled < _PATIENCE, _ATTEMPTS, 1)
+        problems = before, -gradient / 2, curvature / 2, damping_scale / 2
         steps, after, damping = damped_step(*problems, damping, objective_after, attempts, marquardt)
         networks = replace(networks, weights=networks.weights + steps)
         if not np.all(after < before):
-            run = rehearsal.run(networks[owners])
-        calm = np.where(before - after < _TOLERANCE * (1 + np.abs(before)), calm + 1, 0)
-        if calm.min() >= _PATIENCE:
+            run = batch.run(networks[owners])
+        stalled = np.where(before - after < _TOLERANCE * (1 + np.abs(before)), stalled + 1, 0)
+        if stalled.min() >= _PATIENCE:
             break
     return networks, run.costs
