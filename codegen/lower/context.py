@@ -54,13 +54,9 @@ class Analysis:
 
     @property
     def lasting(self) -> list[Node]:
-        """The states that outlast the horizon: an integrator at any operating point, and any other at most."""
-        lasting = self.calibration.dynamics.lasting
-        return [
-            state
-            for state, fraction in lasting.items()
-            if fraction > (0 if state in self.accumulation.magnitudes else 0.5)
-        ]
+        """The states that add up their inputs for longer than the horizon."""
+        dynamics = self.calibration.dynamics
+        return [*dynamics.adding, *(state for state in dynamics.lasting if state in self.accumulation.adding)]
 
     def rounder(self, layer: Node) -> WeightRounder:
         x = layer.operands[0]

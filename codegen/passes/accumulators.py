@@ -6,7 +6,7 @@ constant. So the state is carried round its loop exactly, on one scale, and what
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -45,12 +45,13 @@ class Accumulation:
         default_factory=dict
     )  # of each node in a loop: the size that its scale is for
     gain: int = 1  # the most that the integer factors of one sum add up to
+    adding: Set[Node] = frozenset()  # the states that take in an increment
 
 
 def with_accumulators(carriers: Carriers) -> Accumulation:
     program = carriers.program
     loops = _Loops(carriers)
-    if not loops.has_increments():
+    if not (adding := loops.adding_states()):
         return Accumulation(program)
     sizes = loops.sizes()
     renamed = dict[Node, Node]()
@@ -81,7 +82,7 @@ def with_accumulators(carriers: Carriers) -> Accumulation:
 
     entries = {name: entry if entry.adapts else entry.rewritten(once) for name, entry in program.entries.items()}
     gain = max(int(np.abs(np.hstack(list(base.values()))).sum(axis=1).max()) for base in loops.bases.values())
-    return Accumulation(replace(program, entries=entries), renamed, magnitudes, gain)
+    return Accumulation(replace(program, entries=entries), renamed, magnitudes, gain, adding)
 
 
 class _Loops:
@@ -98,7 +99,7 @@ class _Loops:
                 reached.add(link[2])
                 links += self._links_of(link[2])
         self._first = _numbered(links)
-        cycle = _components(links, self._first, "strong")
+        cycle = self._cycle = _components(links, self._first, "strong")
 
         self.bases: dict[Node, Form] = {}
         looped: set[Node] = set()
@@ -137,12 +138,15 @@ class _Loops:
                     rows, columns = np.nonzero(near & large & (np.abs(matrix) < 8))
                     yield node, rows, leaf, columns
 
-    def has_increments(self) -> bool:
-        return any(
-            np.any(matrix != base.get(leaf, 0))
+    def adding_states(self) -> set[Node]:
+        """Those whose loops take in an increment. The others are only held."""
+        adding = [
+            self._cycle[self._first[node] + np.flatnonzero((matrix != base.get(leaf, 0)).any(axis=1))]
             for node, base in self.bases.items()
             for leaf, matrix in self.forms[node].items()
-        )
+        ]
+        states = self._carriers.states & set(self._first) if adding else set()
+        return {s for s in states if np.isin(self._cycle[self._first[s] :][: s.size], np.concatenate(adding)).any()}
 
     def sizes(self) -> dict[Node, Array]:
         """For each element, the largest value that any element on its scale takes."""

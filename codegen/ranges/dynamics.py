@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,9 +34,8 @@ class OperatingPoints(NamedTuple):
 class Dynamics:
     horizon: int = sampling.HORIZON  # steps: enough for the slowest stable pole, as far as time allows
     periods: tuple[float, ...] = ()  # of the slow resonances, in steps
-    lasting: Mapping[Node, float] = field(
-        default_factory=dict
-    )  # at what fraction of points a state outlasts the horizon
+    lasting: Set[Node] = frozenset()  # states that outlast the horizon at some operating point
+    adding: Set[Node] = frozenset()  # those that do at most points, and are not merely held there
     later: OperatingPoints | None = None  # where held inputs lead in the end, with integrators anywhere in range
     driven_ranges: Mapping[Node, Interval] = field(default_factory=dict)  # how far any inputs can drive a linear filter
 
@@ -61,14 +60,16 @@ def analyse_dynamics(
     with np.errstate(all="ignore"):
         left = np.abs(np.linalg.matrix_power(jacobians * step.size / step.size[:, None], tested))
     remembers = ~(np.minimum(left.max(axis=1), left.max(axis=2)) < REMEMBERED)
-    lasting = {s: float(elements.any(axis=1).mean()) for s, elements in step.split(remembers).items()}
+    lasting = {s for s, elements in step.split(remembers).items() if elements.any()}
+    moves = remembers & ~np.isclose(step.next_state(step.inputs, step.start), step.start, rtol=1e-14, atol=0)
+    adding = {s for s, elements in step.split(moves).items() if elements.any(axis=1).mean() > 0.5}
     integrates = (np.abs(jacobians.diagonal(axis1=1, axis2=2) - 1) <= MARGINAL).any(axis=0) & remembers.any(axis=0)
     if not stable or (needed <= horizon and not integrates.any()):
-        return Dynamics(horizon, (), lasting)
+        return Dynamics(horizon, (), lasting, adding)
     ringing = (np.abs(poles[0].imag) > decays[0]) & (decays[0] > MARGINAL) & (decays[0] * horizon < TIME_CONSTANTS)
     periods = tuple(np.unique(2 * np.pi / np.abs(np.angle(poles[0][ringing]))).tolist())
     driven_ranges = step.linear_ranges(jacobians, needed) if needed > horizon else {}
-    return Dynamics(tested, periods, lasting, step.equilibria(integrates), driven_ranges)
+    return Dynamics(tested, periods, lasting, adding, step.equilibria(integrates), driven_ranges)
 
 
 class _Step:
