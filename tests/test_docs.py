@@ -22,8 +22,7 @@ TOOLS = {"tutorial-log.md": [needs("qemu-system-arm")], "tutorial-onnx.md": [nee
 def runnable_pages():
     for name, text in PAGES.items():
         if any(language in ("sh", "python") for _, language, _ in BLOCK.findall(text)):
-            slow = [] if name.startswith("tutorial") else [pytest.mark.slow]
-            yield pytest.param(name, marks=slow + TOOLS.get(name, []))
+            yield pytest.param(name, marks=[pytest.mark.slow, *TOOLS.get(name, [])])
 
 
 @pytest.mark.parametrize("page", list(runnable_pages()))
