@@ -58,7 +58,7 @@ class Interval(NamedTuple):
         margin = (factor - 1) * self.radius
         return Interval(self.low - margin, self.high + margin)
 
-    def holds(self, value: float) -> Array:
+    def holds(self, value: Array | float) -> Array:
         return np.asarray((self.low <= value) & (value <= self.high))
 
     def hull(self, other: Interval) -> Interval:

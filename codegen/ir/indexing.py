@@ -61,6 +61,11 @@ def row_width(node: Node) -> int:
     return node.size if node.operation is ROW else node.operands[2].size
 
 
+def index_range(node: Node) -> Interval:
+    """Beyond it, the node's index saturates."""
+    return Interval(np.zeros(1), np.full(1, node.operands[0].size // row_width(node) - 1))
+
+
 def without_index(node: Node) -> Node:
     """An indexed read or write as a choice among all the rows; any other node as it is."""
     if node.operation not in INDEXED:

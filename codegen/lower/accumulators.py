@@ -41,8 +41,7 @@ def _from_zero(summand: Summand) -> Summand:
     if not isinstance(summand, Scaled) or not summand.given.offset.any():
         return summand
     code, scale, offset = summand.given
-    steps = offset / np.where(scale == 0, np.inf, scale)
-    steps = np.where((np.abs(steps - np.rint(steps)) < 1e-5) & (np.abs(steps) <= INT32_MAX), np.rint(steps), 0)
+    steps = np.where(summand.given.has_zero, np.rint(summand.given.offset_steps), 0)
     drop = int(np.any(code.range.magnitude + np.abs(steps) > INT32_MAX))
     moved = apply("subtract", shifted(code, drop), np.floor(-steps / 2**drop))
     rest = np.where(steps == 0, offset, 0)

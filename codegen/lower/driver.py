@@ -19,7 +19,7 @@ from . import indexed, interface, learner_state
 from .context import Analysis, Context
 from .fixed import NARROW, WIDE, FixedLowering
 from .floating import FloatLowering
-from .formats import HEADROOM, Format, FormatRequest, Quantised
+from .formats import HEADROOM, Format, FormatRequest, Quantised, over_scale
 from .function_builder import Writer
 from .shared_state import Sharing, acquiring
 from .walk import Walk
@@ -243,7 +243,7 @@ class _Assembler:
 
 def _flagged_outside(argument: Quantised, limits: Interval) -> Expr:
     """A saturation that is there for its status bit alone."""
-    low, high = (np.array(limits) - argument.offset) / np.where(argument.scale == 0, np.inf, argument.scale)
+    low, high = over_scale(np.array(limits) - argument.offset, argument.scale)
     if not argument.code.real:
         low, high = np.clip([np.floor(low), np.ceil(high)], -INT32_MAX, INT32_MAX)
     return apply("saturate", argument.code, low, high)

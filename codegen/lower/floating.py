@@ -188,7 +188,6 @@ class FloatLowering(Walk):
 
 def decoded(coded: Quantised) -> Expr:
     """Where zero has a code, the offset is rounded as that code's product is, so that the two cancel."""
-    steps = coded.offset / np.where(coded.scale == 0, np.inf, coded.scale)
-    has_zero = (coded.scale != 0) & (np.abs(steps - np.rint(steps)) < 1e-5) & (np.abs(steps) <= 2**31)
-    offset = np.where(has_zero, np.rint(steps).astype(np.float32) * coded.scale.astype(np.float32), coded.offset)
+    product = np.rint(coded.offset_steps).astype(np.float32) * coded.scale.astype(np.float32)
+    offset = np.where(coded.has_zero, product, coded.offset)
     return apply("add", apply("multiply", apply("to_float", coded.code), coded.scale), offset)

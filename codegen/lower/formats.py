@@ -15,6 +15,11 @@ HEADROOM = 1.01  # so that rounding at a proved bound is not a saturation
 SMALLEST_SCALE = 1e-30
 
 
+def over_scale(values: Array | float, scale: Array) -> Array:
+    """Zero where the scale is, as it is for a constant."""
+    return np.asarray(values / np.where(scale == 0, np.inf, scale))
+
+
 class Quantised(NamedTuple):
     code: Expr
     scale: Array
@@ -33,6 +38,16 @@ class Quantised(NamedTuple):
     def error(self) -> Array:
         """The proved bound in real units; infinite where there is none."""
         return np.asarray(np.where(self.scale == 0, 0, self.code.error) * np.abs(self.scale))
+
+    @property
+    def offset_steps(self) -> Array:
+        return over_scale(self.offset, self.scale)
+
+    @property
+    def has_zero(self) -> Array:
+        """Which elements have a code for zero."""
+        steps = self.offset_steps
+        return np.asarray((self.scale != 0) & (np.abs(steps - np.rint(steps)) < 1e-5) & (np.abs(steps) < 2**31))
 
     def at(self, positions: Array | slice) -> Quantised:
         assert self.ref

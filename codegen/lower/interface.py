@@ -12,7 +12,7 @@ from ..lir.expressions import apply, literal, load, rounded
 from ..lir.interpreter import invalid_code
 from ..lir.statements import Buffer, Function, Port
 from .floating import decoded
-from .formats import Format, Quantised
+from .formats import Format, Quantised, over_scale
 from .function_builder import Writer
 
 FULL_SCALE = {"int16": 32767, "int32": 2**31 - 512}  # float32 can reach both exactly
@@ -52,11 +52,10 @@ def with_exact_zero(output: Quantised, values: Interval, dtype: str) -> Quantise
     """The code that is nearest zero stands for zero, so that a command of nothing is nothing."""
 
     def moved(coded: Quantised) -> Array:
-        steps = coded.offset / np.where(coded.scale == 0, np.inf, coded.scale)
-        return np.where(values.holds(0), np.rint(steps) - steps, 0)
+        return np.where(values.holds(0), np.rint(coded.offset_steps) - coded.offset_steps, 0)
 
     inexact = np.abs(moved(output)) > 1e-6
-    codes = np.abs((np.array(values) - output.offset) / np.where(output.scale == 0, np.inf, output.scale)).max(axis=0)
+    codes = np.abs(over_scale(np.array(values) - output.offset, output.scale)).max(axis=0)
     coarse = inexact & (codes < COARSE_CODES[dtype])
     if coarse.any():  # half of such a step would be a large error
         gain = np.where(coarse, 2 ** (np.iinfo(dtype).bits - 1 - np.frexp(codes + 1)[1].astype(np.int64)), 1)
@@ -76,7 +75,7 @@ def format_of(edge: Port) -> Format:
 
 def encoding_error(edge: Port) -> Array:
     """In codes: the rounding to one, the float32 arithmetic before it, and the range's ends being float32 too."""
-    ends = 2.0**-24 * Interval(edge.low, edge.high).magnitude / np.where(edge.scale == 0, np.inf, edge.scale)
+    ends = over_scale(2.0**-24 * Interval(edge.low, edge.high).magnitude, edge.scale)
     return np.asarray(0.5 + FULL_SCALE.get(edge.dtype, np.inf) * 2.0**-21 + ends)
 
 
@@ -94,9 +93,7 @@ def encoder(name: str, edge: Port) -> Function:
     valid = apply("finite", value)
     inside = apply("saturate", apply("select", valid, value, edge.low), edge.low, edge.high)
     if edge.dtype != "float32":
-        steps = apply(
-            "multiply", apply("subtract", inside, edge.offset), 1 / np.where(edge.scale == 0, np.inf, edge.scale)
-        )
+        steps = apply("multiply", apply("subtract", inside, edge.offset), over_scale(1, edge.scale))
         top = FULL_SCALE[edge.dtype]
         inside = rounded(steps, -top, top, "clamp")
     writer = Writer(name)

@@ -17,7 +17,7 @@ from ..ir.graph import Array, Interval, Node
 from ..lir.expressions import INT32_MAX, apply, leaf, literal, shifted
 from ..lir.statements import Expr, Product, Rounding
 from .context import Context, split_weights
-from .formats import SMALLEST_SCALE, Quantised
+from .formats import SMALLEST_SCALE, Quantised, over_scale
 
 CAPACITY = 0.995 * INT32_MAX
 HIGH_WORD = 2.0**32
@@ -122,7 +122,7 @@ class FixedLayer(Layer):
         if self.coarse:
             rounder = self.context.analysis.rounder(self.node)
             weights = rounder.round(ideal, self.x.scale, np.iinfo(self.formats.weights).max)
-            mean = (rounder.mean - self.x.offset) / np.where(self.x.scale == 0, np.inf, self.x.scale)
+            mean = over_scale(rounder.mean - self.x.offset, self.x.scale)
             start = start + (ideal - weights) @ np.clip(mean, *self.x.code.range) / self.word
         else:
             weights = np.rint(ideal).astype(np.int64)
@@ -143,7 +143,7 @@ class FixedLayer(Layer):
         """From errors that count accumulator steps."""
         unit = step / np.where(self.coefficient == 0, np.inf, self.coefficient)
         scale = self.x.scale
-        moved = weight_errors * unit[:, None] / self.word / np.where(scale == 0, np.inf, scale)
+        moved = over_scale(weight_errors * unit[:, None] / self.word, scale)
         weights, bias = self.node.data
         self.context.roundings[self.context.analysis.layers.of(self.node)] = Rounding(
             weights + moved,

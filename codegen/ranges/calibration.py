@@ -15,7 +15,7 @@ from ..ir import operations as op
 from ..ir.curves import CURVE
 from ..ir.entries import LARGEST_MAGNITUDE, Entry
 from ..ir.graph import Array, Interval, Node
-from ..ir.indexing import INDEXED, row_width
+from ..ir.indexing import INDEXED, index_range
 from ..ir.interpreter import Evaluator, Reference
 from ..ir.program import Program
 from ..passes.relaxation import sound_bounds
@@ -87,10 +87,7 @@ class Calibration:
         if program.states or not all(node in self.sound for node in nodes):
             return False
         pairs = [(self.range_of(node), self.sound[node]) for node in nodes]
-        rows = {
-            node.operands[1]: node.operands[0].size // row_width(node) for node in nodes if node.operation in INDEXED
-        }
-        pairs += [(Interval(np.zeros(1), np.full(1, count - 1)), self.sound[index]) for index, count in rows.items()]
+        pairs += [(index_range(node), self.sound[node.operands[1]]) for node in nodes if node.operation in INDEXED]
         pairs += [(domain, self.sound[node.operands[0]]) for node, domain in self.domains.items()]
         return all(np.allclose(limits.hull(sound), limits, rtol=1e-9, atol=0) for limits, sound in pairs)
 

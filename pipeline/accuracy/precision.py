@@ -12,7 +12,7 @@ import numpy as np
 
 from ...codegen import CheckError
 from ...codegen.ir.graph import Node, schedule
-from ...codegen.ir.indexing import INDEXED, row_width
+from ...codegen.ir.indexing import INDEXED, index_range
 from ...codegen.ir.operations import DENSE, LEARNED_DENSE
 from ...codegen.lir.statements import Assign, Dense, Lowered, flattened
 from ...codegen.lower import Analysis, lower
@@ -52,8 +52,7 @@ class Choice:
         if program.states or not self.errors.saturated:
             return False
         indexed = (node for entry in program.entries.values() for node in entry.nodes if node.operation in INDEXED)
-        ends = ((seen[node.operands[1]], node.operands[0].size // row_width(node)) for node in indexed)
-        return all(index.low[0] >= 0 and index.high[0] < rows for index, rows in ends)
+        return all(np.all(index_range(node).holds(end)) for node in indexed for end in seen[node.operands[1]])
 
     def within(self, fraction: float) -> bool:
         return self.errors.used <= fraction and not self.saturates

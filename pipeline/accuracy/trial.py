@@ -168,7 +168,10 @@ class AccuracyTest:
             chaotic = np.zeros(len(script.calls[0][1]), bool)
             if not len(chaotic[script.probing]):
                 continue
-            perturbed = [(name, rows + self._perturbation(name, rows.shape)) for name, rows in script.calls]
+            perturbed = [
+                (name, rows + perturbation(self.program.entries[name].box, rows.shape, self._rng))
+                for name, rows in script.calls
+            ]
             for (name, _), answer, moved in zip(
                 script.calls, script.answers, self.answers(Script(perturbed, script.start)), strict=True
             ):
@@ -180,9 +183,6 @@ class AccuracyTest:
     def _is_far(self, name: str, values: Array) -> bool:
         columns = self.columns[name]
         return bool(np.any(np.abs(values - np.clip(values, *self._usual.at(columns))) > self._far * self.span[columns]))
-
-    def _perturbation(self, name: str, shape: tuple[int, ...]) -> Array:
-        return np.asarray(2 * PROBE * self.program.entries[name].box.radius * self._rng.choice([-1, 1], shape))
 
     def add(self, script: Script, first: bool = False) -> Script:
         """Those that come first are in a brief measure."""
@@ -303,6 +303,10 @@ class _Tally:
             self.by_level,
             self.by_step,
         )
+
+
+def perturbation(box: Interval, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    return np.asarray(2 * PROBE * box.radius * rng.choice([-1, 1], shape))
 
 
 def saturations(entry: Entry, arguments: Array, status: Array) -> NDArray[np.bool_]:

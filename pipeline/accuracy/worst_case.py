@@ -14,10 +14,11 @@ from ...codegen.ir import operations as op
 from ...codegen.ir.entries import Entry, Signal, variable
 from ...codegen.ir.graph import Array, Interval, Node
 from ...codegen.lir.statements import Lowered
+from ...codegen.lower.formats import over_scale
 from ...codegen.ranges.ascent import Gradient, ascended, differentiable
 from ...codegen.ranges.calibration import CALL_EFFORT, repeats, work
 from ...runtime.runners import CodeRunner, ExactRunner, HostRunner
-from .trial import CHUNK, PROBE, AccuracyTest, Script, saturations
+from .trial import CHUNK, AccuracyTest, Script, perturbation, saturations
 
 EFFORT = 4e7  # multiply-adds in a generation of single calls
 RUN_EFFORT = 3e9  # and in all the generations of runs
@@ -98,7 +99,7 @@ class _Search(ABC):
 
     def _is_singular(self, points: Array, elements: Array) -> Array:
         """Where the model itself moves by the tolerance within a millionth of the ranges, as an angle does at zero."""
-        fd_step = 2 * PROBE * self.box.radius * self.rng.choice([-1, 1], points.shape)
+        fd_step = perturbation(self.box, points.shape, self.rng)
         moved = self._worst(*np.hsplit(self._expected(np.vstack([points + fd_step, points - fd_step])), 2))
         return np.asarray(np.abs(moved[np.arange(len(points)), elements]) > 2)
 
@@ -240,7 +241,7 @@ class _CallSearch(_Search):
         if port.dtype != "int16" or not self.gradient:
             return children
         upper = self.gradient(parents, self._seeds(elements, -np.sign(used)))[1] > 0
-        codes = (children - port.offset) / np.where(port.scale == 0, np.inf, port.scale)
+        codes = over_scale(children - port.offset, port.scale)
         within = np.where(np.repeat(upper, len(children) // len(parents), axis=0), sizes - 0.52, -0.48)
         corners = (codes + 0.5) // np.maximum(sizes, 1) * sizes + within
         return np.where(sizes > 0, port.offset + port.scale * corners, children)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx.helper import make_node
-from support import SHARED, UNIT, mlp, model_of, samples, with_shared
+from support import SHARED, UNIT, analysed, mlp, model_of, samples, with_shared
 
 import trimtab.codegen as tt
 from trimtab.codegen import CheckError, InputError
@@ -110,6 +110,14 @@ def test_a_softmax_that_uniform_samples_leave_saturated_still_compiles():
         compile_model(tt.program([x], {"y": y}), target="cortex-m0plus").host().call("step", np.zeros(200))
     )
     assert not status and outputs[1] == pytest.approx(1 / (1 + np.exp(-5)), abs=1e-4)
+
+
+def test_an_index_that_fits_only_the_longer_of_two_tables_proves_nothing():
+    x = tt.input("x", low=0, high=1)
+    index = tt.sum(x > np.array([0.3, 0.6]))
+    both = analysed(tt.program([x], {"short": tt.row([1.0, 2.5], index), "long": tt.row([1.0, 2.5, 4.0], index)}))
+    assert not both.is_sound
+    assert analysed(tt.program([x], {"long": tt.row([1.0, 2.5, 4.0], index)})).is_sound
 
 
 def direction():
