@@ -14,6 +14,7 @@ def simulate(
     log: Annotated[Path, Argument(metavar="LOG")],
     output: Annotated[Path, Option("-o", "--output", metavar="PREDICTED.csv")],
     warmup: Annotated[int, Option(min=0, metavar="N", help="Rows whose measured outputs prime the model.")] = 50,
+    horizon: Annotated[int | None, Option(min=1, metavar="N", help="Prime anew every N rows.")] = None,
     inputs: Annotated[str, Option(metavar="A,B", help="The log's columns, if named unlike the model's.")] = "",
     outputs: Annotated[str, Option(metavar="C,D", help="The same for the outputs.")] = "",
     time: Time = None,
@@ -25,11 +26,14 @@ def simulate(
 
     refuse_to_replace(output, [model, log])
     table = read_log(log, sheet=sheet)
-    run = pipeline.simulate(model, table, warmup, inputs=comma_list(inputs), outputs=comma_list(outputs), time=time)
+    run = pipeline.simulate(
+        model, table, warmup, inputs=comma_list(inputs), outputs=comma_list(outputs), time=time, horizon=horizon
+    )
     run.save(output)
     for note in run.notes:
         print(f"warning: {note}", file=sys.stderr)
     if run.rmse is not None:
+        kind = f"RMSE up to {run.horizon} rows ahead" if run.horizon else "Free-run RMSE"
         for name, rmse, unit in zip(run.names, run.rmse, run.units, strict=True):
-            print(f"Free-run RMSE of {name}: {rmse:.4g} {unit}".rstrip())
+            print(f"{kind} of {name}: {rmse:.4g} {unit}".rstrip())
     print(f"Wrote {len(run.predicted):,} rows to {output}")

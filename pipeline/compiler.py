@@ -43,6 +43,7 @@ def compile_model(
     progress("Importing, finding ranges and checking against onnxruntime")
     prepared = prepare(source, settings, progress)
     analysis = prepared.analysis
+    settings = replace(settings, horizon=prepared.horizon)
     tolerance = Tolerance.parse(settings.tolerance, analysis.program.tolerance)
 
     progress("Choosing precision and measuring the error")

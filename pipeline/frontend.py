@@ -37,6 +37,7 @@ class Prepared:
     ranges: dict[str, Any]  # as they were settled, from the file and the data
     recorded: Array | None
     import_check: dict[str, Any]
+    horizon: int | None  # from the options, or else from the model
 
 
 def prepare(source: Source, options: Options, progress: Callable[[str], object] = str) -> Prepared:
@@ -52,6 +53,7 @@ def prepare(source: Source, options: Options, progress: Callable[[str], object] 
         recorded = None if options.data is None else _recorded([n.data for n in program.step.inputs], options, progress)
     else:
         model = source if isinstance(source, onnx.ModelProto) else load_model(source)
+        options = replace(options, horizon=options.horizon or metadata_of(model).get("horizon"))
         reader = OnnxReader(model, Reading(ranges, options.outputs, options.state, options.dims, options.stream))
         recorded = None if options.data is None else _take_in_data(reader, ranges, options, progress)
         _open_settled_states(reader, ranges, options)
@@ -73,7 +75,7 @@ def prepare(source: Source, options: Options, progress: Callable[[str], object] 
         ranged = replace(fixed, entries={**fixed.entries, "step": replace(fixed.step, outputs=outputs)})
         fixed = simplify(_learning(ranged, metadata_of(model), options, calibration))
         calibration = calibrate(fixed, options.horizon, recorded)
-    return Prepared(Analysis(fixed, calibration), model, ranges, recorded, checked)
+    return Prepared(Analysis(fixed, calibration), model, ranges, recorded, checked, options.horizon)
 
 
 def _learning(program: Program, metadata: dict[str, Any], options: Options, calibration: Calibration) -> Program:

@@ -1,9 +1,11 @@
 """Running a fitted model over a log: primed with the first measured outputs, then free."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -16,7 +18,10 @@ from ..runtime.logs.records import list_rows, read_timeline
 from .builds.build import Build
 from .checks.onnxruntime_check import open_session
 
-Call = Callable[[str, Array], Array]  # an entry's name and rows of its arguments, to rows of its outputs
+
+class Runner(NamedTuple):
+    reset: Callable[[], object]
+    call: Callable[[str, Array], Array]  # an entry's name and rows of its arguments, to rows of its outputs
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Simulation:
     predicted: Array
     rmse: Array | None  # after the warm-up, if the log has outputs there to compare with
     notes: tuple[str, ...]
+    horizon: int | None = None  # the rows after which it was primed anew, if it was
 
     def save(self, path: str | Path) -> None:
         write_log(path, self.names, self.predicted)
@@ -41,9 +47,14 @@ def simulate(
     inputs: Sequence[ColumnKey] = (),
     outputs: Sequence[ColumnKey] = (),
     time: ColumnKey | None = None,
+    horizon: int | None = None,
 ) -> Simulation:
-    """Run an ONNX file from `fit` in onnxruntime, or the C of a build. Columns default to the names fitted with."""
-    metadata, call = _open(model)
+    """Run an ONNX file from `fit` in onnxruntime, or the C of a build. Columns default to the names fitted with.
+
+    Where the log has outputs throughout, the model is primed anew every `horizon` rows. By default that is done only
+    for one whose free run drifts off, at the horizon that it was judged on.
+    """
+    metadata, runner = _open(model)
     log = log if isinstance(log, Log) else read_log(log)
     if not 0 <= warmup < len(log):
         raise InputError(f"A warm-up of {warmup} rows does not fit the {len(log)} rows of '{log.source}'. Shorten it.")
@@ -55,22 +66,32 @@ def simulate(
     inputs, outputs = _columns(inputs, given, "inputs"), _columns(outputs, measured, "outputs")
     u = log.select(inputs)
     log.check_units(inputs, given["units"])
-    predicted = np.full((len(log), len(outputs)), np.nan)
+    y = _measurements(log, outputs, warmup)
     if warmup:
-        predicted[:warmup] = log[:warmup].select(outputs)
         log.check_units(outputs, measured["units"])
-
     complete = np.isfinite(u.sum(axis=1))
-    for row in np.flatnonzero(complete[:warmup]):
-        if np.isfinite(predicted[row]).all():
-            call("prime", np.concatenate([u[row], predicted[row]])[None])
-        else:
-            predicted[row] = call("step", u[row][None])[0]
-    free = warmup + np.flatnonzero(complete[warmup:])
-    if len(free):
-        predicted[free] = call("step", u[free])
-
     notes = _timing_notes(log, inputs, time, metadata["sample_time"])
+
+    can_prime_anew = warmup > 0 and np.isfinite(y[warmup:]).any()
+    if horizon is not None and not (horizon >= 1 and can_prime_anew):
+        raise InputError(
+            f"A horizon of {horizon} needs to be 1 or more, and needs a warm-up and a log with outputs after it. "
+            "Leave --horizon out for one free run."
+        )
+    if horizon is None and (own := metadata.get("prediction_horizon")):
+        if can_prime_anew:
+            horizon = own
+        else:
+            notes.append(f"The model does not settle by itself, so its free run says little after {own} rows.")
+
+    predicted = y.copy()
+    for first in range(warmup, len(log), horizon or len(log)):
+        rows = slice(first - warmup, first + (horizon or len(log)))
+        run = _prime_and_run(runner, u[rows], y[rows], warmup)
+        predicted[first : rows.stop] = run[warmup:]
+        if first == warmup:
+            predicted[:warmup] = run[:warmup]
+
     if not complete.all():
         notes.append(
             f"An input is empty at {list_rows(log.rows[~complete])}. The model is held, and predicts nothing there."
@@ -80,11 +101,39 @@ def simulate(
             notes.append(
                 f"'{name}' is outside the trained range, {low:.4g} to {high:.4g}, at {list_rows(log.rows[outside])}."
             )
-    rmse = _rmse(log[warmup:], outputs, predicted[warmup:])
-    return Simulation(tuple(measured["labels"]), tuple(measured["units"]), predicted, rmse, tuple(notes))
+    errors = np.ma.masked_invalid((y - predicted)[warmup:])
+    rmse = np.sqrt((errors**2).mean(axis=0)).filled(np.nan) if errors.count() else None
+    return Simulation(tuple(measured["labels"]), tuple(measured["units"]), predicted, rmse, tuple(notes), horizon)
 
 
-def _open(model: str | Path | Build) -> tuple[dict[str, Any], Call]:
+def _measurements(log: Log, outputs: Sequence[ColumnKey], warmup: int) -> Array:
+    """A log need have outputs only in the warm-up."""
+    measured = np.full((len(log), len(outputs)), np.nan)
+    if warmup:
+        measured[:warmup] = log[:warmup].select(outputs)
+    with suppress(InputError):
+        measured[warmup:] = log[warmup:].select(outputs)
+    return measured
+
+
+def _prime_and_run(runner: Runner, u: Array, measured: Array, warmup: int) -> Array:
+    """The measurements of the warm-up with their gaps filled in, and then the free run."""
+    runner.reset()
+    predicted = measured.copy()
+    predicted[warmup:] = np.nan
+    complete = np.isfinite(u.sum(axis=1))
+    for row in np.flatnonzero(complete[:warmup]):
+        if np.isfinite(measured[row]).all():
+            runner.call("prime", np.concatenate([u[row], measured[row]])[None])
+        else:
+            predicted[row] = runner.call("step", u[row][None])[0]
+    free = warmup + np.flatnonzero(complete[warmup:])
+    if len(free):
+        predicted[free] = runner.call("step", u[free])
+    return predicted
+
+
+def _open(model: str | Path | Build) -> tuple[dict[str, Any], Runner]:
     source = Build.load(model) if not isinstance(model, Build) and Path(model).is_dir() else model
     graph = onnx.load_model_from_string(source.model) if isinstance(source, Build) else load_model(source)
     metadata = metadata_of(graph)
@@ -93,11 +142,11 @@ def _open(model: str | Path | Build) -> tuple[dict[str, Any], Call]:
         raise InputError(f"'{name}' has no way to be primed. Give a model from trimtab fit, or a build of one.")
     if isinstance(source, Build):
         host = source.host()
-        return metadata, lambda entry, rows: host.call(entry, rows).outputs
-    return metadata, _onnx_caller(graph, metadata)
+        return metadata, Runner(host.reset, lambda entry, rows: host.call(entry, rows).outputs)
+    return metadata, _onnx_runner(graph, metadata)
 
 
-def _onnx_caller(model: onnx.ModelProto, metadata: dict[str, Any]) -> Call:
+def _onnx_runner(model: onnx.ModelProto, metadata: dict[str, Any]) -> Runner:
     entries = metadata["entries"]
     signals = metadata["signals"]
     sessions = {
@@ -119,7 +168,7 @@ def _onnx_caller(model: onnx.ModelProto, metadata: dict[str, Any]) -> Call:
             outputs += [results[output][0] for output in entry["outputs"]]
         return np.array(outputs)
 
-    return call
+    return Runner(partial(feeds.update, dict(feeds)), call)
 
 
 def _columns(chosen: Sequence[ColumnKey], signal: dict[str, Any], what: str) -> Sequence[ColumnKey]:
@@ -137,11 +186,3 @@ def _timing_notes(log: Log, inputs: Sequence[ColumnKey], time: ColumnKey | None,
     if fitted and timeline.sample_time and not 0.95 < timeline.sample_time / fitted < 1.05:
         notes.append(f"The log steps by {timeline.sample_time:g} s, but the model was fitted to steps of {fitted:g} s.")
     return notes
-
-
-def _rmse(log: Log, outputs: Sequence[ColumnKey], predicted: Array) -> Array | None:
-    try:
-        errors = np.ma.masked_invalid(log.select(outputs) - predicted)
-    except InputError:  # a log need not have outputs after the warm-up
-        return None
-    return np.asarray(np.sqrt((errors**2).mean(axis=0)).filled(np.nan))

@@ -47,6 +47,7 @@ class PlantModel:
     """
 
     _trained: Trained
+    _members: Callable[[], tuple[Program, ...]]
 
     def __init__(
         self,
@@ -64,11 +65,12 @@ class PlantModel:
             broadcast_setting(sample_time, (), "`sample_time`", "positive")
         if isinstance(source, PlantModel):
             program, known_noise, self._trained = source.program, source._noise, source._trained
+            self._members = source._members
             self.feedback = source.feedback | self.feedback
             if commands is None and disturbances is None:
                 disturbances = source.disturbances.labels
         else:
-            program, known_noise, self._trained = read_plant(source, sample_time, ranges or {})
+            program, known_noise, self._trained, self._members = read_plant(source, sample_time, ranges or {})
         self._noise: dict[str, float] = {**known_noise, **(noise or {})}
         if sample_time and program.sample_time and not np.isclose(sample_time, program.sample_time):
             raise InputError(f"the model steps every {program.sample_time:g} s. Leave `sample_time` out.")
@@ -166,6 +168,11 @@ class PlantModel:
         return np.array([self._noise.get(name, default) for name, default in defaults])
 
     @cached_property
+    def members(self) -> tuple[PlantModel, ...]:
+        """Each model of a fitted committee, with the same roles. Any other plant is its own only member."""
+        return tuple(self._on(program, tuple) for program in self._members()) or (self,)
+
+    @cached_property
     def measured_states(self) -> Array | None:
         """Which state each output is, if the outputs are all the states and nothing else."""
         outputs = tt.join(self.observed.values())
@@ -222,27 +229,42 @@ class PlantModel:
         step = tt.rewire(
             self.program.step, inputs, {command: command.reshape(-1) + load for command, load in loads.items()}
         )
-        return self._on(replace(self.program, entries={"step": step}))
+        loaded = replace(self.program, entries={"step": step})
+        return self._on(loaded, lambda: tuple(m.with_loads().program for m in self.members if m is not self))
 
     def addressing(self, names: Collection[str]) -> PlantModel:
         """The same plant, in whose program each of these names of elements is a signal of its own."""
         program = addressable(self.program, names)
-        return self if program is self.program else self._on(program)
+        return self if program is self.program else self._on(program, self._members)
 
-    def _on(self, program: Program) -> PlantModel:
+    def _on(self, program: Program, members: Callable[[], tuple[Program, ...]]) -> PlantModel:
         changed = copy(self)
-        changed.program = program
+        changed.program = replace(program, sample_time=self.program.sample_time)
+        changed._members = members
         return PlantModel(changed, commands=self.commands.labels)
 
     def trim(self, given: Mapping[str, float] | None = None) -> OperatingPoint:
         """An equilibrium at which the named outputs, states, commands and disturbances have these values.
 
         Other disturbances are at the middle of their trained range. So are the other commands, unless an output or a
-        state is given: then they are solved for.
+        state is given: then they are solved for. With nothing given, a plant that the middle of its commands does not
+        hold within its outputs' trained range, as one that integrates, is trimmed at the middle of that range.
         """
+        point = self._equilibrium(given or {})
+        trained = trained_range(self.outputs)
+        if not given and (point is None or np.any(np.abs(point.outputs - trained.middle) > trained.radius)):
+            steered = self.outputs.labels[: self.commands.size]
+            point = self._equilibrium(dict(zip(steered, trained.middle, strict=False))) or point
+        if point is None:
+            raise InputError(
+                f"the model has no equilibrium inside its ranges at {given or 'the middle of its inputs'}. Ask for "
+                "outputs that the commands can hold, and no more of them than there are commands."
+            )
+        return point
+
+    def _equilibrium(self, given: Mapping[str, float]) -> OperatingPoint | None:
         from scipy.optimize import least_squares  # here, since every compile imports the blocks
 
-        given = dict(given or {})
         count = self.states.size
         signals = self._point_signal
         names = [*signals.labels, *self.outputs.labels]
@@ -289,10 +311,7 @@ class PlantModel:
             if np.abs(found.fun).max() < AT_REST:
                 x, u, d = np.split(point_at(found.x), [count, count + self.commands.size])
                 return OperatingPoint(x, u, d, self.observe(x, u, d))
-        raise InputError(
-            f"the model has no equilibrium inside its ranges at {given or 'the middle of its inputs'}. Ask for outputs "
-            "that the commands can hold, and no more of them than there are commands."
-        )
+        return None
 
     def linearise(self, point: OperatingPoint | None = None) -> Any:
         """A discrete `control.StateSpace` in deviations from the point, from the commands and then the disturbances."""

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from ... import codegen as tt
 from ...codegen import Array, InputError, Interval, Program, Signal
+from ..arguments import broadcast_setting
 from ..learning.output_correction import OutputCorrection
+from .committee import member_programs
 
 Ranges = Mapping[str, Mapping[str, Any]]
 Noise = dict[str, float]
@@ -21,23 +24,34 @@ Trained = dict[str, tuple[float, float]]
 DOUBLINGS = 18  # a response is summed over up to 2^18 samples
 
 
-def read_plant(source: Any, sample_time: float | None, ranges: Ranges) -> tuple[Program, Noise, Trained]:
-    """The Program, and what a fit knows of each column: an output's error, and the range that the log covered."""
+class Source(NamedTuple):
+    """A Program, and what a fit knows besides: each output's noise, and each column's range in the log."""
+
+    program: Program
+    noise: Noise
+    trained: Trained
+    members: Callable[[], tuple[Program, ...]] = tuple  # of a committee
+
+
+def read_plant(source: Any, sample_time: float | None, ranges: Ranges) -> Source:
     if isinstance(source, str | Path | onnx.ModelProto):
         model = source if isinstance(source, onnx.ModelProto) else tt.load_model(source)
         program, metadata = tt.read_onnx(model, ranges=ranges), tt.metadata_of(model)
+        members = partial(member_programs, model, ranges)
         if "trim" not in metadata:
-            return program, {}, {}
+            return Source(program, {}, {}, members)
         fitted = OutputCorrection.stored(metadata["trim"])
         signals = [*program.step.outputs, tt.inputs_of(program.step)[0].signal]
         columns = [name for signal in signals for name in signal.element_names()]
-        trained = zip(fitted.low, fitted.high, strict=True)
-        return program, dict(zip(columns, fitted.error, strict=False)), dict(zip(columns, trained, strict=True))
+        trained = dict(zip(columns, zip(fitted.low, fitted.high, strict=True), strict=True))
+        # Earlier files have only the whole error.
+        noise = broadcast_setting(metadata.get("noise", fitted.error), (len(fitted.error),), "the noise", "positive")
+        return Source(program, dict(zip(columns, noise.tolist(), strict=False)), trained, members)
     if not isinstance(source, Program):
-        return _linear_program(source, sample_time, ranges), {}, {}
+        return Source(_linear_program(source, sample_time, ranges), {}, {})
     if ranges:
         raise InputError("a Program declares its own ranges. Leave `ranges` out.")
-    return source, {}, {}
+    return Source(source, {}, {})
 
 
 def _linear_program(system: Any, sample_time: float | None, ranges: Ranges) -> Program:

@@ -62,6 +62,9 @@ def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
         raise InputError(f"the model's '{METADATA_KEY}' metadata is not a JSON object. Export it again.") from None
     if metadata.get("version") != METADATA_VERSION:
         raise InputError(f"the model's metadata has version {metadata.get('version')}. Upgrade trimtab to read it.")
+    for key in "horizon", "prediction_horizon":
+        if not (isinstance(steps := metadata.get(key, 1), int) and steps >= 1):
+            raise InputError(f"the model's '{key}' is {steps!r}, which is no count of steps. Fit it again.")
     return metadata
 
 

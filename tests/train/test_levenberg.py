@@ -10,7 +10,7 @@ from trimtab.train.identification.dataset import gather
 from trimtab.train.identification.gru import gru
 from trimtab.train.identification.networks import SHARP, add_units
 from trimtab.train.identification.segments import NOTHING, for_scoring, for_training
-from trimtab.train.identification.simulation_error import jacobian, train
+from trimtab.train.identification.simulation_error import evaluate, train
 
 NO_DELAY = np.zeros(1, dtype=np.int64)
 
@@ -40,7 +40,7 @@ def test_jacobian_matches_finite_differences(kind):
         return replace(model, parameters=model.parameters + change).run(segments).outputs[segments.scored].ravel()
 
     expected = [(outputs(step) - outputs(-step)) / 2e-7 for step in 1e-7 * np.eye(len(model.parameters))]
-    slopes = jacobian(model, segments, model.run(segments), np.ones(1))
+    slopes = evaluate(model, segments).jacobian(np.ones(1))
     np.testing.assert_allclose(slopes.T, expected, atol=1e-5)
 
 
@@ -70,5 +70,5 @@ def test_dead_time_is_found(delay):
     u = random.standard_normal((600, 2))
     y = lfilter([1], [1, -0.8], np.roll(u[:, 0], delay) + u[:, 1]) + 0.05 * random.standard_normal(600)
     data = gather([Log.from_columns({"a": u[:, 0], "b": u[:, 1], "y": y})], ["a", "b"], ["y"])
-    late, prompt = linear.find_dead_times(data)
+    late, prompt = linear.find_dead_times(data, np.zeros(2, int))
     assert (delay - 2 <= late <= delay, prompt) == (True, 0)

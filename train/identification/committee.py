@@ -25,6 +25,7 @@ from .selection import trimmed
 from .torch_layers import Clip, Scaling, dense
 
 _TRAINED_SLACK = 0.05  # of the span, so that noise on an input at its edge is not flagged
+_FINEST_NOISE = 1e-6  # of the span: about what float32 resolves
 _FINEST_ERROR = 1e-4  # of the span; a log without noise would leave the learner no room to move
 
 
@@ -87,7 +88,9 @@ class Committee(torch.nn.Module):
         return self.outputs.physical(_trimmed_mean(outputs)), join(line, free), join(steady, primed), cleared
 
 
-def committee_to_onnx(models: Sequence[Model], data: Dataset, tolerance: float, rmse: Array) -> onnx.ModelProto:
+def committee_to_onnx(
+    models: Sequence[Model], data: Dataset, tolerance: float, rmse: Array, noise: Array, horizons: dict[str, int]
+) -> onnx.ModelProto:
     committee = Committee(models, data).float()
     first_input, first_output = data.inputs.values[:1], data.outputs.values[:1]
     past_limits = np.tile(data.inputs.standardise(data.inputs.limits), committee.delays)
@@ -101,6 +104,8 @@ def committee_to_onnx(models: Sequence[Model], data: Dataset, tolerance: float, 
         "sample_time": data.sample_time,
         "tolerance": tolerance,
         "trim": asdict(_trim(models, data, rmse)),
+        "noise": np.maximum(noise, _FINEST_NOISE * np.ptp(data.outputs.seen, axis=0)).tolist(),
+        **horizons,
         "signals": {
             "u": _describe(data.inputs) | {"trained_low": trained[0].tolist(), "trained_high": trained[1].tolist()},
             "measured": _describe(data.outputs),
@@ -148,10 +153,11 @@ def _reachable_tolerance(model: onnx.ModelProto) -> float:
     """
     options = Options(precision="int32")
     try:
-        analysis = prepare(model, options).analysis
+        prepared = prepare(model, options)
     except (CheckError, InputError):  # the file still runs as ONNX, and compiling it will name the cause
         return 0.0
-    errors = PrecisionSearch(analysis, AccuracyTest(analysis, options.horizon, None), options).closest().errors
+    test = AccuracyTest(prepared.analysis, prepared.horizon, None)
+    errors = PrecisionSearch(prepared.analysis, test, options).closest().errors
     return min(1.0, 0.95 * errors.worst_relative / SAMPLED_FRACTION)
 
 

@@ -8,22 +8,34 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .criterion import Criterion
 from .dataset import Array, Dataset
 from .model import Model
-from .segments import NOTHING, Segments, for_scoring, for_training, without
-from .simulation_error import train
+from .residuals import whitened
+from .segments import (
+    NOTHING,
+    USUAL_HORIZON,
+    Segments,
+    for_prediction,
+    for_scoring,
+    for_training,
+    usual_warmup,
+    within,
+    without,
+)
+from .simulation_error import evaluate, train
 
-USUAL_HORIZON = 200
 STAGE_ITERATIONS = 12
 _SHORT_HORIZON = 50
 _BLOCKS = 6
 _MAX_SCORED_RUN = 6000
 _MAX_SCORED_ROWS = 20_000
-_GIVE_UP = 1.25
+_MAX_PREDICTED_VALUES = 8000
 
 
 @dataclass(frozen=True, eq=False)
 class Fold:
+    block: slice  # the rows that are scored
     pieces: list[slice]  # the rows that may be fitted
     lead_in: list[Segments]  # shorter horizons, which have fewer local minima
     training: Segments
@@ -52,11 +64,23 @@ class Candidate:
 
     @property
     def size(self) -> int:
-        return len(next(iter(self.stages.values())).model.parameters)
+        return int(self.model.free.sum())
+
+    @property
+    def model(self) -> Model:
+        """That of the first fold."""
+        return next(iter(self.stages.values())).model
 
     @cached_property
     def score(self) -> float:
         return score(self.errors)
+
+    @cached_property
+    def noise(self) -> float:
+        """The score of the part of the errors that their past does not predict."""
+        folds = list(self.stages.items())[: len(self.errors)]
+        with np.errstate(all="ignore"):
+            return score([whitened(stage.model.run(f.scoring).outputs, f.scoring).values for f, stage in folds])
 
     def stage(self, fold: Fold) -> Stage:
         """This stage on any fold, such as one with nothing held out."""
@@ -65,25 +89,34 @@ class Candidate:
         return self.stages[fold]
 
 
-def make_folds(data: Dataset, horizon: int, random: np.random.Generator) -> list[Fold]:
+def make_folds(data: Dataset, criterion: Criterion, random: np.random.Generator) -> list[Fold]:
     """A short log holds out each block in turn. A longer one needs fewer folds for as sure an answer."""
     values = len(data) * len(data.outputs)
     count = _BLOCKS if values <= 2500 else 3 if values <= 10_000 else 2
     chosen = [(2 * index + 1) * _BLOCKS // (2 * count) for index in range(count)]
     blocks = [slice(len(data) * index // _BLOCKS, len(data) * (index + 1) // _BLOCKS) for index in chosen]
-    return [make_fold(data, block, horizon, random) for block in blocks]
+    return [make_fold(data, block, criterion, random) for block in blocks]
 
 
-def make_fold(data: Dataset, block: slice, horizon: int, random: np.random.Generator) -> Fold:
+def make_fold(data: Dataset, block: slice, criterion: Criterion, random: np.random.Generator) -> Fold:
     """Holds out `block`. With `NOTHING` held out, it scores the rows that it trains on."""
+    horizon, pieces = criterion.horizon, without(data.records, block)
+    scored = slice(0, len(data)) if block is NOTHING else block
+    if not criterion.runs_free:
+        samples = max(_MAX_PREDICTED_VALUES // len(data.outputs), 2000)
+        primed = within(data.records, slice(scored.start - usual_warmup(data), scored.stop))
+        *shorter, training = (
+            for_prediction(data, pieces, n, samples) for n in (_SHORT_HORIZON, USUAL_HORIZON, horizon)
+        )
+        return Fold(scored, pieces, shorter, training, for_prediction(data, primed, horizon, _MAX_SCORED_ROWS), horizon)
     # Several outputs make a step dearer, which leaves room for less overlap.
     samples = max(min(len(data) * 3 // 2, 4000), 3000 // len(data.outputs), 6 * horizon if horizon > 1000 else 0)
     lead_in = [_SHORT_HORIZON, *([USUAL_HORIZON] if horizon > 2 * USUAL_HORIZON else [])]
-    scored = slice(0, len(data)) if block is NOTHING else block
     # Runs that start well before a short block show the drift that the block alone would hide.
     leads = (0, horizon // 2, horizon) if scored.stop - scored.start < 2 * horizon else (0,)
     return Fold(
-        without(data.records, block),
+        scored,
+        pieces,
         [for_training(data, block, short, min(samples, 4000), random) for short in lead_in],
         for_training(data, block, horizon, samples, random),
         for_scoring(data, scored, _MAX_SCORED_RUN, _MAX_SCORED_ROWS, leads),
@@ -100,15 +133,11 @@ def relax(
         yield Stage(model, decay)
 
 
-def cross_validate(label: str, path: Path, folds: Sequence[Fold], least: int) -> list[Candidate]:
-    """A candidate for each stage. After `least` of them, the path is left once its error is well above its best."""
-    candidates: list[Candidate] = []
+def cross_validate(label: str, path: Path, folds: Sequence[Fold]) -> Iterator[Candidate]:
+    """A candidate for each stage, fitted when it is asked for."""
     for index, stages in enumerate(zip(*map(path, folds), strict=True)):
-        errors = [free_run_errors(stage.model, fold.scoring) for stage, fold in zip(stages, folds, strict=True)]
-        candidates.append(Candidate(label, path, index, dict(zip(folds, stages, strict=True)), errors))
-        if len(candidates) >= least and candidates[-1].score > _GIVE_UP * best_stage(candidates).score:
-            break
-    return candidates
+        errors = [errors_on(stage.model, fold.scoring) for stage, fold in zip(stages, folds, strict=True)]
+        yield Candidate(label, path, index, dict(zip(folds, stages, strict=True)), errors)
 
 
 def best_stage(candidates: Sequence[Candidate]) -> Candidate:
@@ -117,9 +146,8 @@ def best_stage(candidates: Sequence[Candidate]) -> Candidate:
     return next(candidate for candidate in candidates if candidate.score <= 1.005 * best)
 
 
-def free_run_errors(model: Model, segments: Segments) -> Array:
-    with np.errstate(all="ignore"):
-        return np.nan_to_num((model.run(segments).outputs - segments.measured)[segments.scored], nan=1e6)
+def errors_on(model: Model, segments: Segments) -> Array:
+    return np.nan_to_num(-evaluate(model, segments).residuals.values, nan=1e6)
 
 
 def score(errors: Sequence[Array]) -> float:

@@ -17,21 +17,15 @@ from ...runtime.logs.log import ColumnKey, Log, read_log
 from ..experiments.coverage import Coverage, coverage
 from ..threads import one_thread
 from .committee import committee_to_onnx
-from .cross_validation import Candidate, Fold, best_stage, free_run_errors, make_fold, make_folds
+from .criterion import Criterion, choose_criterion, growth_rate, steps_ahead
+from .cross_validation import Candidate, Fold, best_stage, errors_on, make_fold, make_folds, score
 from .dataset import Array, Dataset, gather
 from .graybox import Equations, GrayBoxCell, gray_box
 from .model import Model
-from .search import Search, choose_horizon
-from .segments import NOTHING, Segments
-from .selection import (
-    beats_linear,
-    choose_committee,
-    choose_linear,
-    combine,
-    held_out_errors,
-    refit,
-    unfamiliar_inputs,
-)
+from .residuals import whitened
+from .search import Search
+from .segments import NOTHING, Segments, for_scoring
+from .selection import Choice, choose_committee, choose_linear, combine, held_out_errors, margin, objection, refit
 
 Tried = TypeVar("Tried")
 
@@ -39,6 +33,9 @@ MODEL_KINDS = ("auto", "linear", "narx", "state-space", "gru", "graybox")
 
 # An independent error of this fraction of the RMSE adds under 5% to it, even if it is at its worst all the time.
 _ROUNDING_FRACTION = 0.3
+_MAX_SCORED_ROWS = 50_000
+_LOST = 0.5  # of the outputs' deviation
+_DIVERGES = 3.0  # the logarithm of an error's growth over the whole log
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +48,10 @@ class FittedModel:
     horizon: int  # steps of the free runs that it was judged on
     held_out_rmse: Array
     training_rmse: Array
+    noise: Array  # the part of the error that its own past does not predict
+    runs_free: bool  # whether it was fitted to free runs, and not to predictions one step ahead
+    unstable: bool
+    drifts: bool  # a run much longer than `horizon` says nothing: it is unstable, or it adds up an unmeasured load
 
     @property
     def weights(self) -> int:
@@ -81,7 +82,9 @@ class FittedModel:
 
     @cached_property
     def _onnx(self) -> onnx.ModelProto:
-        return committee_to_onnx(self.members, self.data, self.tolerance, self.held_out_rmse)
+        horizons = {"horizon": self.unstable, "prediction_horizon": self.drifts}
+        notes = {key: self.horizon for key, applies in horizons.items() if applies}
+        return committee_to_onnx(self.members, self.data, self.tolerance, self.held_out_rmse, self.noise, notes)
 
     def save(self, path: str | Path) -> Path:
         """Write an ONNX file that `trimtab compile` takes with no further options."""
@@ -97,6 +100,7 @@ class Fit:
     model: FittedModel
     baseline: FittedModel  # the best linear model, fitted and chosen with the same care
     candidates: tuple[Candidate, ...]
+    reason: str  # which rules chose the model, in plain sentences
 
     @cached_property
     def coverage(self) -> Coverage:
@@ -138,13 +142,14 @@ def fit(
         raise InputError(f"The equations have {len(cell.parameters)} weights. Raise --max-weights from {max_weights}.")
 
     with one_thread():
-        horizon = choose_horizon(data, random)
-        folds = make_folds(data, horizon, random)
-        full_fold = make_fold(data, NOTHING, horizon, random)
-        unfamiliar = unfamiliar_inputs(data)
-        search = Search(data, folds, max_weights, effort, random, lambda label, done: progress(label, 0.8 * done))
+        criterion = choose_criterion(data, random)
+        folds = make_folds(data, criterion, random)
+        full_fold = make_fold(data, NOTHING, criterion, random)
+        search = Search(
+            data, criterion, folds, max_weights, effort, random, lambda label, done: progress(label, 0.8 * done)
+        )
         linear = _require(search.try_linear(), "linear", max_weights)
-        best_linear = choose_linear(linear, folds, unfamiliar)
+        best_linear = choose_linear(linear, folds)
         baseline = fitted = _finish([best_linear], full_fold, effort / 10, random)
         others: list[list[Candidate]] = []
         if cell:
@@ -156,22 +161,58 @@ def fit(
             others = search.try_networks(["narx", "state-space"])
         elif kind != "linear":
             others = _require(search.try_networks([kind]), kind, max_weights)
+        reason = f"It is the smallest linear model within {margin(folds[0]) - 1:.1%} of the least held-out error."
         if others:
-            committee = choose_committee(others, max_weights, len(data))
-            if kind != "auto" or beats_linear(committee, best_linear, folds, unfamiliar):
+            choice = choose_committee(others, max_weights)
+            if kind == "auto" and (against := objection(choice, best_linear, folds)):
+                reason += f" {against}"
+            else:
                 progress("fitting the chosen model to all the data", 0.8)
-                fitted = _finish(committee, full_fold, effort, random)
+                fitted = _finish(choice.smallest, full_fold, effort, random)
+                reason = _explain(choice, kind, best_linear, folds[0])
+        elif kind == "auto":
+            reason += f" No network fits within {max_weights} weights."
     progress("done", 1.0)
-    return Fit(fitted, baseline, (*linear, *map(best_stage, others)))
+    return Fit(fitted, baseline, (*linear, *map(best_stage, others)), _preface(criterion) + reason)
 
 
 def _finish(committee: list[Candidate], full_fold: Fold, effort: float, random: np.random.Generator) -> FittedModel:
-    data = full_fold.training.data
+    data, scoring = full_fold.scoring.data, full_fold.scoring
+    folds = list(committee[0].stages)[: len(committee[0].errors)]
     members = tuple(refit(candidate, full_fold, effort / len(committee), random) for candidate in committee)
-    held_out = np.concatenate(held_out_errors(committee))
-    training = combine([free_run_errors(member, full_fold.scoring) for member in members])
-    rmse = [data.outputs.deviation * np.sqrt(np.mean(errors**2, axis=0)) for errors in (held_out, training)]
-    return FittedModel(tuple(candidate.label for candidate in committee), members, data, full_fold.horizon, *rmse)
+    unpredicted = whitened(combine([member.run(scoring).outputs for member in members]), scoring).values
+    horizon, held_out, unstable, drifts = full_fold.horizon, held_out_errors(committee), False, False
+    if not scoring.runs_free:
+        rate = growth_rate(members[0], data)
+        horizon, unstable = steps_ahead(rate), rate * len(data) > _DIVERGES
+        whole = for_scoring(data, full_fold.block, len(data), _MAX_SCORED_ROWS)
+        drifts = unstable or (rate * len(data) > -_DIVERGES and score([errors_on(members[0], whole)]) > _LOST)
+        scoring, *blocks = (for_scoring(data, fold.block, horizon, _MAX_SCORED_ROWS) for fold in (full_fold, *folds))
+        held_out = [errors_on(committee[0].stage(fold).model, block) for fold, block in zip(folds, blocks, strict=True)]
+    errors = np.concatenate(held_out), combine([errors_on(member, scoring) for member in members]), unpredicted
+    held_out_rmse, training_rmse, noise = (data.outputs.deviation * np.sqrt(np.mean(e**2, axis=0)) for e in errors)
+    labels = tuple(candidate.label for candidate in committee)
+    runs_free = full_fold.scoring.runs_free
+    return FittedModel(labels, members, data, horizon, held_out_rmse, training_rmse, noise, runs_free, unstable, drifts)
+
+
+def _preface(criterion: Criterion) -> str:
+    if criterion.runs_free:
+        return ""
+    return f"Since {criterion.cause}, models were fitted and chosen by their error one step ahead. "
+
+
+def _explain(choice: Choice, kind: str, linear: Candidate, fold: Fold) -> str:
+    error = score(held_out_errors(choice.smallest))
+    scores = (
+        f"Its held-out error is {error:.2%} of the outputs' deviation, against the linear model's {linear.score:.2%}."
+    )
+    if kind == "graybox":
+        return f"The equations were given. {scores}"
+    among = "model" if kind == "auto" else f"{kind} model"
+    weights = sum(len(member.model.parameters) for member in choice.best)
+    best = "" if choice.smallest is choice.best else f", which has {weights} weights"
+    return f"It is the smallest {among} that validates within {margin(fold) - 1:.1%} of the best{best}. {scores}"
 
 
 def _check_options(kind: str, equations: Equations | None, seed: int, effort: float) -> None:

@@ -7,10 +7,10 @@ import numpy as np
 
 from .dataset import Array, Dataset, Indices
 from .model import Model, assemble, kalman_gain
-from .networks import NarxWiring, Network, StateSpaceWiring
+from .networks import NarxWiring, Network, StateSpaceWiring, network_of
+from .regression import RIDGE, regress, residual_of, usable_rows
 from .segments import Segments
 
-_MAX_ROWS = 20_000
 _STATE_MARGIN = 3.0
 _OUT_OF_REACH = 1e6
 _MAX_DEAD_TIME = 150
@@ -24,10 +24,10 @@ def arx(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Indices)
     changes = np.concatenate([np.diff(y[record], axis=0) for record in data.records])
     typical = np.maximum(np.sqrt(np.mean(changes**2, axis=0)), 1e-9)
     taps = _taps(dead_times, order + 1)
-    rows = _rows(pieces, order, 0)
+    rows = usable_rows(pieces, order, 0)
     differences = [(y[rows - lag] - y[rows - lag - 1]) / typical for lag in range(order)]
     features = np.hstack([y[rows - 1], *differences[1:], data.delayed_inputs(rows, taps), np.ones((len(rows), 1))])
-    bypass = _regress(features, differences[0])
+    bypass = regress(features, differences[0])
 
     wiring = NarxWiring(order, typical)
     level = np.eye(count, wiring.states)
@@ -41,12 +41,12 @@ def arx(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Indices)
     return assemble(network, bypass.ravel(), np.full(bypass.size, np.inf), gain, taps, (state_limits, output_limits))
 
 
-def subspace(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Indices) -> Model:
+def subspace(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Indices, open_loop: bool = True) -> Model:
     """A state-space model whose states are the combinations of the past that best predict the future."""
     y = data.outputs.values
     taps = _taps(dead_times, 1)
     window = _window(data, pieces)
-    rows = _rows(pieces, window, window)
+    rows = usable_rows(pieces, window, window)
 
     def past(rows: Indices) -> Array:
         lags = range(1, window + 1)
@@ -54,9 +54,17 @@ def subspace(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Ind
 
     history = past(rows)
     ones = np.ones((len(rows), 1))
-    future_inputs = [data.delayed_inputs(rows + lead, taps) for lead in range(window)]
-    future_outputs = np.hstack([y[rows + lead] for lead in range(window)])
-    predictor = _regress(np.hstack([history, *future_inputs, ones]), future_outputs)[: history.shape[1]]
+    future_inputs = [data.delayed_inputs(rows + lead, taps) for lead in range(window if open_loop else 1)]
+    future_outputs = np.hstack([y[rows + lead] for lead in range(len(future_inputs))])
+    predictor = regress(np.hstack([history, *future_inputs, ones]), future_outputs)[: history.shape[1]]
+    if not open_loop:
+        # Future inputs would carry future noise, so the one-step predictor is shifted instead (Chiuso's PBSID).
+        parts = np.vsplit(predictor, [window * len(data.outputs)])
+        shifted = [
+            [np.pad(p[k * len(p) // window :], [(0, k * len(p) // window), (0, 0)]) for k in range(window)]
+            for p in parts
+        ]
+        predictor = np.block(shifted)
     directions = np.linalg.svd(history @ predictor, full_matrices=False)[2][:order]
     projection = predictor @ directions.T
     projection /= (history @ projection).std(axis=0) + 1e-12
@@ -64,17 +72,41 @@ def subspace(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Ind
 
     features = np.hstack([states, future_inputs[0], ones])
     targets = np.hstack([past(rows + 1) @ projection, y[rows]])
-    bypass = _regress(features, targets)
+    bypass = regress(features, targets)
     noise = np.cov((targets - features @ bypass).T) + 1e-12 * np.eye(targets.shape[1])
     transition, readout = bypass[:order, :order].T, bypass[:order, order:].T
-    transition /= max(1.0, np.abs(np.linalg.eigvals(transition)).max())
+    if open_loop:
+        transition /= max(1.0, np.abs(np.linalg.eigvals(transition)).max())
     gain = kalman_gain(transition, readout, noise[:order, :order], noise[order:, order:])
     bypass[:order, :order] = transition.T - np.eye(order)
 
-    first_state = _regress(np.hstack([data.inputs.values[rows], y[rows]]), states)
+    first_state = regress(np.hstack([data.inputs.values[rows], y[rows]]), states)
     network = Network(StateSpaceWiring(order, len(data.outputs)), len(taps), 0, first_state)
     limits = np.outer([-1, 1], np.full(order, _OUT_OF_REACH)), data.outputs.standardise(data.outputs.limits)
     return assemble(network, bypass.ravel(), np.full(bypass.size, np.inf), gain, taps, limits)
+
+
+def with_integrator(model: Model) -> Model:
+    """One more state of a linear model integrates exactly: nothing but the outputs depends on it.
+
+    It is the output's level in a NARX model, and the direction that changes least in a state-space model.
+    """
+    network = network_of(model)
+    size = network.wiring.states
+    bypass, gain = network.layers(model.weights).bypass.copy(), model.gain
+    spread = network.layers(model.spread[: len(model.weights)]).bypass.copy()
+    left = np.flatnonzero(spread[:size, 0])
+    if isinstance(network.wiring, NarxWiring):
+        state = min(left[left < len(gain)], key=lambda level: np.abs(bypass[level]).sum())
+    else:
+        state, rotation = left[-1], np.eye(size)
+        rotation[np.ix_(left, left)] = np.linalg.svd(bypass[left, :size])[0]
+        bypass[:size] = rotation.T @ bypass[:size]
+        bypass[:, :size] = bypass[:, :size] @ rotation
+        network, gain = replace(network, first_state=network.first_state @ rotation), gain @ rotation
+    bypass[state, :size] = spread[state, :size] = 0
+    limits = model.state_limits, model.output_limits
+    return assemble(network, bypass.ravel(), spread.ravel(), gain, model.taps, limits)
 
 
 def bounded(model: Model, segments: Segments) -> Model:
@@ -87,12 +119,12 @@ def bounded(model: Model, segments: Segments) -> Model:
     return replace(model, state_limits=np.where(free, np.outer([-1, 1], _STATE_MARGIN * magnitude), model.state_limits))
 
 
-def supports(start: object, data: Dataset, pieces: Sequence[slice], order: int) -> bool:
+def supports(kind: str, data: Dataset, pieces: Sequence[slice], order: int) -> bool:
     """Whether there is enough unbroken data for `arx` or `subspace` at this order."""
     window = _window(data, pieces)
-    warm_up = order if start is arx else 2 * window
+    warm_up = order if kind == "narx" else 2 * window
     rows = sum(max(0, piece.stop - piece.start - warm_up) for piece in pieces)
-    if start is arx:
+    if kind == "narx":
         return order == 1 or rows > 4 * order * (len(data.inputs) + len(data.outputs))
     return rows > 8 * order and order <= window * len(data.outputs)
 
@@ -104,39 +136,33 @@ def _window(data: Dataset, pieces: Sequence[slice]) -> int:
     return int(np.clip(min(sum(lengths) // (8 * per_lag), max(lengths) // 4), 2, 20))
 
 
-def find_dead_times(data: Dataset) -> Indices:
-    """For each input, the delay at which a low-order ARX model predicts best, if that is clearly better than none."""
+def find_dead_times(data: Dataset, earliest: Indices) -> Indices:
+    """For each input, the delay at which a low-order ARX model predicts best, if clearly better than the earliest."""
     y, order = data.outputs.values, 3
-    rows = _rows(data.records, 2 * order, 0)
+    rows = usable_rows(data.records, 2 * order, 0)
     own_past = np.hstack([*(y[rows - lag] for lag in range(1, 2 * order + 1)), np.ones((len(rows), 1))])
-
-    def misfit(dead_times: Indices) -> float:
-        features = np.hstack([own_past, data.delayed_inputs(rows, _taps(dead_times, order))])
-        errors = np.mean((y[rows] - features @ _regress(features, y[rows])) ** 2, axis=0)
-        return float(np.log(errors + 1e-12).sum())
-
-    best = np.zeros(len(data.inputs), dtype=np.int64)
-    delays = range(min(_MAX_DEAD_TIME, len(data) // 8) + 1)
+    best = earliest.copy()
+    longest = min(_MAX_DEAD_TIME, len(data) // 8)
     threshold = max(0.02, 20 / len(rows))
-    for channel in range(len(best)):
-        misfits = np.array([misfit(np.where(np.arange(len(best)) == channel, delay, best)) for delay in delays])
+    for channel, first in enumerate(earliest):
+        taps = _taps(best, order)
+        others = np.hstack([own_past, data.delayed_inputs(rows, taps[taps[:, 1] != channel])])
+        lags = data.delayed_inputs(rows, np.array([(lag, channel) for lag in range(first, longest + order)]))
+        left = residual_of(others, np.hstack([lags, y[rows]]))
+        # Each delay's fit needs only a few rows and columns of these products.
+        products = left.T @ left / len(rows)
+        targets = np.arange(lags.shape[1], left.shape[1])
+        windows = np.arange(longest - first + 1)[:, None] + np.arange(order)
+        cross = products[windows[..., None], targets]
+        fitted = np.linalg.solve(products[windows[..., None], windows[:, None]] + RIDGE * np.eye(order), cross)
+        errors = products[targets, targets] - np.sum(fitted * (cross + RIDGE * fitted), axis=1)
+        misfits = np.log(np.maximum(errors, 0) + 1e-12).sum(axis=1)
         # An input that repeats fits as well a whole period later, so a long delay has to be clearly better.
         misfits[_USUAL_DEAD_TIME + 1 :] += threshold
         if misfits[0] - misfits.min() > threshold:
-            best[channel] = misfits.argmin()
+            best[channel] += misfits.argmin()
     return best
 
 
 def _taps(dead_times: Indices, count: int) -> Indices:
     return np.array([(delay + lag, channel) for lag in range(count) for channel, delay in enumerate(dead_times)])
-
-
-def _rows(pieces: Sequence[slice], before: int, after: int) -> Indices:
-    rows = np.concatenate([np.arange(piece.start + before, piece.stop - after) for piece in pieces])
-    return rows.take(np.linspace(0, len(rows) - 1, min(len(rows), _MAX_ROWS)).astype(np.int64))
-
-
-def _regress(features: Array, targets: Array) -> Array:
-    """Least squares with a slight ridge, so that a smooth input's nearly equal delays get no huge weights."""
-    ridge = 1e-7 * len(features) * np.eye(features.shape[1])
-    return np.asarray(np.linalg.solve(features.T @ features + ridge, features.T @ targets), dtype=np.float64)

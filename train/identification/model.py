@@ -6,7 +6,6 @@
 The correction by the observer's gain applies only while priming. The clip is why a model cannot diverge.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,26 +14,24 @@ import torch
 from numpy.typing import NDArray
 
 from .dataset import Array, Dataset, Indices
-from .segments import Segments
+from .segments import Mask, Segments
 
-Step = Callable[[int, Array, Array], object]
+_NUDGE = 1e-6
 
 
 class Dynamics(Protocol):
     """A step gives the proposed state and the output side by side, for a batch of states."""
 
-    @property
-    def chunk_elements(self) -> int:
-        """How much of the Jacobian to compute at a time, which bounds the memory."""
-
     def start(self, inputs: Array, measured: Array) -> Array:
         """A guess at the state from one sample."""
 
-    def stepper(self, weights: Array, inputs: Array) -> Step:
-        """The step as a function of time, state and where its result goes, given the delayed inputs at all times."""
+    def step(self, weights: Array, states: Array, inputs: Array) -> Array: ...
 
-    def pull_back(self, weights: Array, states: Array, inputs: Array, mix: Array, by_weight: Array) -> Array:
-        """For each sample, its `mix` matrix times the step's Jacobian to the state. Fills `by_weight` likewise."""
+    def run(self, model: "Model", segments: Segments, states: Array, unclipped: Array) -> None:
+        """Fills `unclipped`, and `states` from its first row on."""
+
+    def differentiate(self, model: "Model", segments: Segments, run: "Run", jacobian: Array) -> None:
+        """Fills the derivatives of the outputs, [tracked row, output, free parameter]."""
 
     def module(self, weights: Array) -> "Cell":
         """The same step in PyTorch, for export."""
@@ -57,7 +54,8 @@ class Run(NamedTuple):
 class Model:
     """`parameters` holds the weights of the dynamics, then the observer's gain.
 
-    Weight decay pulls each parameter towards `anchor`, in units of `spread`, which is infinite for a free one.
+    Weight decay pulls each parameter towards `anchor`, in units of `spread`, which is infinite for one that it
+    leaves alone. A spread of zero holds a parameter fixed.
     """
 
     dynamics: Dynamics
@@ -78,23 +76,24 @@ class Model:
     def weights(self) -> Array:
         return self.parameters[: -self.gain.size]
 
+    @property
+    def free(self) -> Mask:
+        return self.spread > 0
+
     def run(self, segments: Segments) -> Run:
-        measured, gain = segments.measured, self.gain
-        (length, batch, outputs), size = measured.shape, gain.shape[1]
-        # The loop's time is all overhead, which is least on arrays of one shape whose columns are contiguous.
-        low, high = (np.asfortranarray(np.tile(side, (batch, 1))) for side in self.state_limits)
-        step = self.dynamics.stepper(self.weights, segments.data.delayed_inputs(segments.rows, self.taps))
-        states, unclipped = (np.empty((length + 1, width, batch)).mT for width in (size, size + outputs))
-        first = self.dynamics.start(segments.data.inputs.values[segments.rows[0]], measured[0])
-        state = states[0] = np.clip(first, low, high)
-        priming = int(segments.primed.sum(axis=0).max())
-        rows = zip(range(length), unclipped, unclipped[..., :size], states[1:], strict=False)
-        for time, result, proposed, next_state in rows:
-            step(time, state, result)
-            if time < priming:
-                proposed[...] += (segments.primed[time, :, None] * (measured[time] - result[:, size:])).dot(gain)
-            state = np.minimum(np.maximum(proposed, low, out=next_state), high, out=next_state)
-        return Run(states[:-1], unclipped[:-1], np.clip(unclipped[:-1, :, size:], *self.output_limits))
+        (length, batch, outputs), size = segments.measured.shape, self.gain.shape[1]
+        states, unclipped = np.empty((length + 1, batch, size)), np.empty((length, batch, size + outputs))
+        first = self.dynamics.start(segments.data.inputs.values[segments.rows[0]], segments.measured[0])
+        states[0] = np.clip(first, *self.state_limits)
+        self.dynamics.run(self, segments, states, unclipped)
+        return Run(states[:-1], unclipped, np.clip(unclipped[..., size:], *self.output_limits))
+
+    def within_limits(self, run: Run) -> Mask:
+        low, high = np.hstack([self.state_limits, self.output_limits])
+        return np.asarray((run.unclipped > low) & (run.unclipped < high))
+
+    def innovations(self, segments: Segments, run: Run) -> Array:
+        return np.asarray(segments.primed[..., None] * (segments.measured - run.unclipped[..., -len(self.gain) :]))
 
 
 def assemble(
@@ -106,13 +105,20 @@ def assemble(
     return Model(dynamics, taps, *limits, parameters, parameters, np.concatenate([spread, gain_spread.ravel()]))
 
 
+def slopes(model: Model, states: Array, inputs: Array) -> Array:
+    """The Jacobians of the next state and the output to the state, [sample, row, state]."""
+    samples, size = states.shape
+    nudged = states[:, None, None] + _NUDGE * np.array([np.eye(size), -np.eye(size)])
+    results = model.dynamics.step(model.weights, nudged.reshape(-1, size), np.repeat(inputs, 2 * size, axis=0))
+    above, below = results.reshape(samples, 2, size, -1).swapaxes(0, 1)
+    return np.asarray((above - below).mT / (2 * _NUDGE))
+
+
 def linearise(model: Model, data: Dataset) -> tuple[Array, Array]:
     """The Jacobians of the next state and of the output to the state, at the mean of the data."""
     outputs, size = model.gain.shape
     state = model.dynamics.start(np.zeros((1, len(data.inputs))), np.zeros((1, outputs)))
-    inputs = np.zeros((1, len(model.taps)))
-    unused = np.empty((1, size + outputs, len(model.weights)))
-    (jacobian,) = model.dynamics.pull_back(model.weights, state, inputs, np.eye(size + outputs)[None], unused)
+    (jacobian,) = slopes(model, state, np.zeros((1, len(model.taps))))
     return jacobian[:size], jacobian[size:]
 
 

@@ -1,20 +1,17 @@
-"""NARX and neural state-space models. Both are one tanh layer beside a linear bypass, wired differently.
-
-The search trains hundreds of these, so their step and its Jacobians are written out in NumPy.
-"""
+"""NARX and neural state-space models. Both are one tanh layer beside a linear bypass, wired differently."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .dataset import Array
-from .model import Cell, Model, Step
-from .segments import Segments
-from .simulation_error import influence
+from .model import Cell, Model, Run
+from .network_loops import differentiate_network, run_network
+from .segments import Mask, Segments
+from .simulation_error import natural_spread
 from .torch_layers import dense
 
 
@@ -80,7 +77,6 @@ class Network:
     taps: int
     units: int
     first_state: Array  # from one sample's inputs and outputs
-    chunk_elements = 200_000  # stays in cache
 
     def layers(self, weights: Array) -> Layers:
         rows = self.wiring.states + self.taps + 1
@@ -91,44 +87,29 @@ class Network:
     def start(self, inputs: Array, measured: Array) -> Array:
         return np.hstack([inputs, measured]) @ self.first_state
 
-    def stepper(self, weights: Array, inputs: Array) -> Step:
-        bypass, hidden, readout = self.layers(weights)
-        carry, spread = self._wiring_matrices
-        size, width = carry.shape
-        joined = np.hstack([bypass @ spread, hidden])
-        readout = readout @ spread
-        joined[:size, :width] += carry
-        to_units = joined[:, width:].T.copy()
-        to_result = np.vstack([joined[:, :width], readout]).T.copy()
-        # One column for each segment: its state, its inputs, a one and its activations.
-        values = np.ones((to_result.shape[1], inputs.shape[1]))
-        own_state, own_inputs = values[:size].T, values[size : len(joined) - 1].T
-        features, activations = values[: len(joined)], values[len(joined) :]
+    def step(self, weights: Array, states: Array, inputs: Array) -> Array:
+        features = np.hstack([states, inputs, np.ones((len(states), 1))])
+        activations = np.tanh(features @ self.layers(weights).hidden)
+        return np.asarray(np.hstack([features, activations]) @ self._joined(weights))
 
-        def step(time: int, state: Array, result: Array) -> None:
-            own_state[...], own_inputs[...] = state, inputs[time]
-            if self.units:
-                np.tanh(to_units.dot(features), activations)
-            to_result.dot(values, result.T)
+    def run(self, model: Model, segments: Segments, states: Array, unclipped: Array) -> None:
+        matrices = self.layers(model.weights).hidden, self._joined(model.weights), model.gain, model.state_limits.copy()
+        run_network(*matrices, segments.inputs(model.taps), segments.measured, segments.primed, states, unclipped)
 
-        return step
-
-    def pull_back(self, weights: Array, states: Array, inputs: Array, mix: Array, by_weight: Array) -> Array:
-        bypass, hidden, readout = self.layers(weights)
-        carry, spread = self._wiring_matrices
-        samples, width, _ = mix.shape
-        size = len(carry)
-        features = np.hstack([states, inputs, np.ones((samples, 1))])
-        activations = np.tanh(features @ hidden)
-        mix = mix.reshape(-1, width)
-        by_result = mix @ spread.T
-        by_unit = (by_result @ readout.T) * np.repeat(1 - activations**2, width, axis=0)
-        # Each weight's derivative is that of the sum it feeds, times the value it multiplies.
-        feeds, multiplies = self._connections
-        np.matmul(np.hstack([by_result, by_unit]), feeds, out=by_weight.reshape(len(mix), -1, copy=False))
-        by_weight *= (np.hstack([features, activations]) @ multiplies)[:, None]
-        by_state: Array = mix @ carry.T + by_result @ bypass[:size].T + by_unit @ hidden[:size].T
-        return by_state.reshape(samples, width, size)
+    def differentiate(self, model: Model, segments: Segments, run: Run, jacobian: Array) -> None:
+        differentiate_network(
+            tuple(self.layers(model.weights)),
+            self._wiring_matrices,
+            model.gain,
+            np.where(model.free, np.cumsum(model.free) - 1, model.free.sum()).astype(np.uint32),
+            run.states,
+            segments.inputs(model.taps),
+            model.innovations(segments, run),
+            segments.primed,
+            model.within_limits(run),
+            segments.tracked_slots,
+            jacobian,
+        )
 
     def module(self, weights: Array) -> Cell:
         return _NetworkCell(self, self.layers(weights))
@@ -140,47 +121,64 @@ class Network:
         matrix = torch.cat(self.wiring(identity[:, :size], identity[:, size:]), dim=1).numpy()
         return matrix[:size], matrix[size:]
 
-    @cached_property
-    def _connections(self) -> tuple[Array, Array]:
-        """One-hot matrices that give each weight its sum and its value; multiplying by them beats indexing."""
-        rows = self.wiring.states + self.taps + 1
-        results = self.wiring.results
-        features, activations = range(rows), range(rows, rows + self.units)
-        sums, units = range(results), range(results, results + self.units)
-        values, fed = zip(*product(features, sums), *product(features, units), *product(activations, sums), strict=True)
-        return np.eye(units.stop)[:, list(fed)], np.eye(activations.stop)[:, list(values)]
+    def _joined(self, weights: Array) -> Array:
+        """From the features and the activations to the proposed state and the output."""
+        bypass, _, readout = self.layers(weights)
+        carry, spread = self._wiring_matrices
+        joined = np.vstack([bypass, readout]) @ spread
+        joined[: len(carry)] += carry
+        return joined
 
 
-def add_units(linear: Model, units: int, prior: Prior, segments: Segments, random: np.random.Generator) -> Model:
-    """The same model with a tanh layer whose readout is zero.
+def network_of(model: Model) -> Network:
+    assert isinstance(model.dynamics, Network)
+    return model.dynamics
 
-    Decay holds the hidden weights near their random start, not near zero, so strong decay does not kill a unit.
+
+def add_units(model: Model, units: int, prior: Prior, segments: Segments, random: np.random.Generator) -> Model:
+    """The same model with random tanh units whose readout is zero."""
+    rows = len(network_of(model).layers(model.weights).bypass)
+    deviation = prior.sharpness * np.vstack([np.full((rows - 1, units), (rows - 1) ** -0.5), np.ones(units)])
+    hidden = deviation * random.standard_normal((rows, units))
+    return with_units(model, hidden, prior.hidden_freedom * deviation, prior.readout_freedom, segments)
+
+
+def with_units(model: Model, hidden: Array, hidden_spread: Array, readout_freedom: float, segments: Segments) -> Model:
+    """The same model with these further units, silent as yet. They do not see an integrator's state.
+
+    Decay holds the hidden weights near their start, not near zero, so strong decay does not kill a unit.
     """
-    assert isinstance(linear.dynamics, Network)
-    network = replace(linear.dynamics, units=units)
-    rows, results = linear.dynamics.layers(linear.weights).bypass.shape
-    hidden_spread = prior.sharpness * np.vstack([np.full((rows - 1, units), (rows - 1) ** -0.5), np.ones(units)])
-    hidden = hidden_spread * random.standard_normal((rows, units))
+    old = network_of(model)
+    network = replace(old, units=old.units + hidden.shape[1])
+    seen = seen_features(model)[:, None]
+    silent = np.zeros((hidden.shape[1], old.wiring.results))
 
-    def insert(old: Array, hidden: Array, readout: Array) -> Array:
-        return np.insert(old, len(linear.weights), np.concatenate([hidden.ravel(), readout.ravel()]))
+    def extended(values: Array, hidden: Array, readout: Array) -> Array:
+        weights, gain = np.split(values, [len(model.weights)])
+        layers = old.layers(weights)
+        return np.concatenate(
+            [layers.bypass, np.hstack([layers.hidden, seen * hidden]), layers.readout, readout, gain], axis=None
+        )
 
-    silent = np.zeros((units, results))
-    model = replace(linear, dynamics=network, parameters=insert(linear.parameters, hidden, silent), work=0.0)
-    # One spread of the readout should move the free run by about the outputs' own size, however slow the plant.
-    readout_spread = network.layers(influence(model, segments)).readout.sum(axis=0) ** -0.5
-    return replace(
+    wider = replace(
         model,
-        anchor=insert(linear.anchor, hidden, silent),
-        spread=insert(
-            linear.spread, prior.hidden_freedom * hidden_spread, silent + prior.readout_freedom * readout_spread
-        ),
+        dynamics=network,
+        parameters=extended(model.parameters, hidden, silent),
+        anchor=extended(model.anchor, hidden, silent),
+        spread=extended(np.zeros_like(model.spread), 0 * hidden, silent + 1),
     )
+    # One spread of the readout should move the free run by about the outputs' own size, however slow the plant.
+    readout_spread = np.sum(network.layers(natural_spread(wider, segments)).readout[old.units :] ** -2, axis=0) ** -0.5
+    return replace(wider, spread=extended(model.spread, hidden_spread, silent + readout_freedom * readout_spread))
+
+
+def seen_features(model: Model) -> Mask:
+    """Which of the states, the delayed inputs and the bias the dynamics depend on: all but those that integrate."""
+    return network_of(model).layers(model.spread[: len(model.weights)]).bypass[:, 0] > 0
 
 
 def weights_per_unit(linear: Model) -> int:
-    assert isinstance(linear.dynamics, Network)
-    return sum(linear.dynamics.layers(linear.weights).bypass.shape)
+    return sum(network_of(linear).layers(linear.weights).bypass.shape)
 
 
 class _NetworkCell(Cell):

@@ -7,29 +7,45 @@ from typing import NamedTuple
 import numpy as np
 
 from . import linear as starts
-from .cross_validation import USUAL_HORIZON, Candidate, Fold, Path, Stage, best_stage, cross_validate, relax, score
+from .criterion import Criterion
+from .cross_validation import Candidate, Fold, Path, Stage, best_stage, cross_validate, relax, score
 from .dataset import Dataset, Indices
+from .growth import grow
 from .gru import gru
 from .model import Model, poles
-from .networks import SHARP, SMOOTH, Prior, add_units, weights_per_unit
-from .segments import NOTHING, for_training
-from .selection import choose_committee, held_out_errors
+from .networks import SHARP, SMOOTH, Prior, add_units, network_of, weights_per_unit
+from .selection import SHORT_LOG, choose_committee, held_out_errors, margin
 from .simulation_error import anchored, train
 from .torch_dynamics import train_cell
 
-Start = Callable[[Dataset, Sequence[slice], int, Indices], Model]
+Enough = Callable[[list[Candidate]], bool]  # whether to leave a path after these stages
 
 _CAUTIOUS_DECAYS = (1000.0, 30.0, 3.0)
 _LINEAR_DECAYS = (0.3, 1e-3)
 _NETWORK_DECAYS = (0.5, 5e-2, 5e-3, 5e-4, 2e-5)
-_MAX_HORIZON = 2000
+_PREDICTOR_DECAY = 1e-5
 _STRUCTURES = [(kind, order) for order in (2, 3, 4, 6, 8) for kind in ("narx", "state-space")] + [("narx", 1)]
-_STARTS: dict[str, Start] = {"narx": starts.arx, "state-space": starts.subspace}
 _MAX_BASES = 4
 _GRU_UNITS = (2, 4, 8)
 _CELL_DECAYS = (2e-2, 1e-3, 5e-5)
-_SHORT_LOG = 2500
 _WORK_PER_EFFORT = 50.0
+_GIVE_UP = 1.25
+_NEAR_ONE = 0.01  # a predictor's pole that may be an integrator
+_AT_THE_NOISE = 1.03
+
+
+class Structure(NamedTuple):
+    kind: str
+    order: int
+    dead_times: tuple[int, ...]
+    integrators: int = 0
+
+    def __str__(self) -> str:
+        delay = f", dead time {'/'.join(map(str, self.dead_times))}" if any(self.dead_times) else ""
+        integrators = (
+            f", {self.integrators} integrator{'s' if self.integrators > 1 else ''}" if self.integrators else ""
+        )
+        return f"{self.kind}, order {self.order}{integrators}{delay}"
 
 
 class Recipe(NamedTuple):
@@ -56,16 +72,6 @@ _LONG_LOG_RECIPES = (
 )
 
 
-def choose_horizon(data: Dataset, random: np.random.Generator) -> int:
-    """Long enough for the slowest mode of a simple linear model to play out."""
-    pilot = starts.arx(data, data.records, 2, np.zeros(len(data.inputs), dtype=np.int64))
-    for horizon in (USUAL_HORIZON // 8, USUAL_HORIZON):
-        pilot = train(pilot, for_training(data, NOTHING, horizon, 3000, random), 0.0, 10)
-    slowest = 1 / max(1 - np.abs(poles(pilot, data)).max(), 1e-6)
-    longest = max(record.stop - record.start for record in data.records)
-    return int(max(USUAL_HORIZON, min(3 * slowest, _MAX_HORIZON, longest, len(data) / 3)))
-
-
 @dataclass
 class Search:
     """Tries the likeliest structures first and stops when its effort is spent.
@@ -74,44 +80,60 @@ class Search:
     """
 
     data: Dataset
+    criterion: Criterion
     folds: list[Fold]
     max_weights: int
     effort: float
     random: np.random.Generator
     report: Callable[[str, float], None]
     spent: float = 0.0  # in efforts
-    linear: dict[tuple[str, int], Candidate] = field(default_factory=dict)
+    linear: dict[Structure, Candidate] = field(default_factory=dict)
 
     def try_linear(self) -> list[Candidate]:
-        dead_times = np.zeros(len(self.data.inputs), dtype=np.int64)
-        suspected = starts.find_dead_times(self.data)
-        if suspected.any():
-            without, delayed = (self._fit_linear("narx", 2, times) for times in (dead_times, suspected))
-            if without and delayed and delayed.score < 0.97 * without.score:
-                dead_times = suspected
+        dead_times = self._choose_dead_times()
         for kind, order in _STRUCTURES:
             affordable = (
                 self.spent < 0.15 * self.effort
                 or order <= 2
                 or (kind == "state-space" and order <= 4 + len(self.data.outputs) // 2)
+                or (not self.criterion.runs_free and order <= 4)
             )
-            if affordable and (candidate := self._fit_linear(kind, order, dead_times)):
-                self.linear[kind, order] = candidate
+            structure = Structure(kind, order, dead_times)
+            while affordable and (candidate := self._fit_linear(structure)):
+                self.linear[structure] = candidate
+                if not self._may_integrate(candidate, structure.integrators + 1):
+                    break
+                structure = structure._replace(integrators=structure.integrators + 1)
         return list(self.linear.values())
 
     def try_networks(self, kinds: Sequence[str]) -> list[list[Candidate]]:
-        """Add a tanh layer to the linear models, then try the best of those again in other ways."""
+        """Grow small tanh layers on the best linear models. Unless that leaves only noise, try wide random ones too."""
+        thrift = 0.3 if self.criterion.runs_free else 0.03
         queues = [
-            sorted((t for (k, _), t in self.linear.items() if k == kind), key=lambda t: t.score * t.size**0.3)
+            sorted((t for s, t in self.linear.items() if s.kind == kind), key=lambda t: t.score * t.size**thrift)
             for kind in kinds
         ]
         bases = [queue[rank] for rank in range(max(map(len, queues))) for queue in queues if rank < len(queue)]
-        first, *others = _SHORT_LOG_RECIPES if len(self.data) <= _SHORT_LOG else _LONG_LOG_RECIPES
+        paths: list[list[Candidate]] = []
+        for base in bases[: 3 if self.criterion.runs_free else 6]:
+            if (not paths or self.spent < (0.4 if self.criterion.runs_free else 1) * self.effort) and (
+                path := self._grow(base)
+            ):
+                paths.append(path)
+                if self.criterion.runs_free and self._at_the_noise(paths):
+                    return paths
+        if self.criterion.runs_free:
+            paths += self._try_recipes(bases, len(kinds))
+        return paths
+
+    def _try_recipes(self, bases: list[Candidate], least: int) -> list[list[Candidate]]:
+        """Add a tanh layer to each linear model, then try the best of those again in other ways."""
+        first, *others = _SHORT_LOG_RECIPES if len(self.data) <= SHORT_LOG else _LONG_LOG_RECIPES
         paths: list[list[Candidate]] = []
         scores: dict[Candidate, float] = {}
         halfway = (self.spent + self.effort) / 2
         for base in bases[: _MAX_BASES + 2]:
-            if (self.spent < halfway or len(paths) < len(kinds)) and (path := self._fit_network(base, first)):
+            if (self.spent < halfway or len(paths) < least) and (path := self._fit_network(base, first)):
                 paths.append(path)
                 scores[base] = best_stage(path).score
         leaders = sorted(scores, key=scores.__getitem__)[:_MAX_BASES]
@@ -131,23 +153,59 @@ class Search:
 
     def try_cell(self, label: str, model: Model) -> list[Candidate]:
         """A PyTorch cell costs some ten times as much to train, so it is validated on fewer folds."""
-        folds = self.folds[1::3] if len(self.data) <= _SHORT_LOG else self.folds[1:2]
-        return self._validate(label, lambda fold: train_cell(model, fold, _CELL_DECAYS, self.effort), folds, 2)
+        folds = self.folds[1::3] if len(self.data) <= SHORT_LOG else self.folds[1:2]
+        return self._validate(
+            label, lambda fold: train_cell(model, fold, _CELL_DECAYS, self.effort), folds, _worse_after(2)
+        )
 
     def _promising(self, paths: list[list[Candidate]]) -> bool:
-        committee = choose_committee(paths, self.max_weights, len(self.data))
+        committee = choose_committee(paths, self.max_weights).best
         return score(held_out_errors(committee)) < min(candidate.score for candidate in self.linear.values())
 
-    def _fit_linear(self, kind: str, order: int, dead_times: Indices) -> Candidate | None:
-        start = _STARTS[kind]
-        if not all(starts.supports(start, self.data, fold.pieces, order) for fold in self.folds):
+    def _at_the_noise(self, paths: list[list[Candidate]]) -> bool:
+        best = min((*self.linear.values(), *map(best_stage, paths)), key=lambda candidate: candidate.score)
+        return best.score < _AT_THE_NOISE * best.noise
+
+    def _may_integrate(self, candidate: Candidate, count: int) -> bool:
+        near = 1 / len(self.data) if self.criterion.runs_free else _NEAR_ONE
+        return count <= min(len(self.data.outputs), int(np.sum(np.abs(1 - poles(candidate.model, self.data)) < near)))
+
+    def _choose_dead_times(self) -> tuple[int, ...]:
+        def error(dead_times: Indices) -> float:
+            candidate = self._fit_linear(Structure("narx", 2, tuple(dead_times)))
+            return candidate.score if candidate else np.inf
+
+        earliest = self.criterion.earliest
+        suspected = starts.find_dead_times(self.data, earliest)
+        if (suspected == earliest).all():
+            return tuple(earliest)
+        if self.criterion.runs_free:
+            return tuple(suspected if error(suspected) < 0.97 * error(earliest) else earliest)
+        # A faint first response is easily missed, and a model that starts too late cannot make up for it.
+        options = {tuple(np.maximum(suspected - sooner, earliest)) for sooner in (0, 1, 2, suspected)}
+        errors = {option: error(np.array(option)) for option in sorted(options)}
+        return next(option for option in errors if errors[option] <= margin(self.folds[0]) * min(errors.values()))
+
+    def _start(self, structure: Structure, fold: Fold) -> Model:
+        arguments = self.data, fold.pieces, structure.order, np.array(structure.dead_times)
+        narx = structure.kind == "narx"
+        model = starts.arx(*arguments) if narx else starts.subspace(*arguments, self.criterion.runs_free)
+        for _ in range(structure.integrators):
+            model = starts.with_integrator(model)
+        return model
+
+    def _fit_linear(self, structure: Structure) -> Candidate | None:
+        if not all(starts.supports(structure.kind, self.data, fold.pieces, structure.order) for fold in self.folds):
             return None
-        if len(start(self.data, self.folds[0].pieces, order, dead_times).parameters) > self.max_weights:
+        if len(self._start(structure, self.folds[0]).parameters) > self.max_weights:
             return None
 
         def unbounded(fold: Fold) -> Iterator[Stage]:
+            fitted = anchored(self._start(structure, fold), fold.training)
+            if not self.criterion.runs_free:
+                yield Stage(train(fitted, fold.training, _PREDICTOR_DECAY, 40, tolerance=2e-4), _PREDICTOR_DECAY)
+                return
             # Where disturbances dominate, least squares is hard to beat, so the path starts close to it.
-            fitted = anchored(start(self.data, fold.pieces, order, dead_times), fold.training)
             cautious = list(relax(fitted, fold.training, _CAUTIOUS_DECAYS, 4))
             yield from cautious
             model = replace(fitted, work=cautious[-1].model.work)
@@ -158,12 +216,33 @@ class Search:
         def path(fold: Fold) -> Iterator[Stage]:
             return (Stage(starts.bounded(model, fold.training), decay) for model, decay in unbounded(fold))
 
-        delay = f", dead time {'/'.join(map(str, dead_times))}" if dead_times.any() else ""
-        return best_stage(self._validate(f"linear {kind}, order {order}{delay}", path, self.folds, 4))
+        return best_stage(self._validate(f"linear {structure}", path, self.folds, _worse_after(4)))
+
+    def _grow(self, base: Candidate) -> list[Candidate]:
+        seed = self.random.integers(2**32)
+        if (most := self._room_for_units(base)) < 1:
+            return []
+
+        def path(fold: Fold) -> Iterator[Stage]:
+            return grow(base.stage(fold).model, fold.training, most, np.random.default_rng(seed))
+
+        def enough(candidates: list[Candidate]) -> bool:
+            scores = [base.score, *(candidate.score for candidate in candidates)]
+            stalled = len(scores) > 2 and min(scores[:-2]) < margin(self.folds[0]) * min(scores[-2:])
+            return stalled or self.spent > self.effort
+
+        structure = base.label.removeprefix("linear ")
+        return [
+            replace(candidate, label=f"{structure}, {_units(network_of(candidate.model).units)}")
+            for candidate in self._validate(f"{structure}, growing", path, self.folds, enough)
+        ]
+
+    def _room_for_units(self, base: Candidate) -> int:
+        return (self.max_weights - len(base.model.parameters)) // weights_per_unit(base.model)
 
     def _fit_network(self, base: Candidate, recipe: Recipe) -> list[Candidate]:
         seed = self.random.integers(2**32)
-        units = min(recipe.units, (self.max_weights - base.size) // weights_per_unit(base.stage(self.folds[0]).model))
+        units = min(recipe.units, self._room_for_units(base))
 
         def path(fold: Fold) -> Iterator[Stage]:
             segments = fold.lead_in[-1] if recipe.short_horizon else fold.training
@@ -171,11 +250,26 @@ class Search:
             model = add_units(linear, units, recipe.prior, segments, np.random.default_rng(seed))
             return relax(model, segments, _NETWORK_DECAYS)
 
-        label = f"{base.label.removeprefix('linear ')}, {units} units"
-        return self._validate(label, path, self.folds, 4) if units > 0 else []
+        label = f"{base.label.removeprefix('linear ')}, {_units(units)}"
+        return self._validate(label, path, self.folds, _worse_after(4)) if units > 0 else []
 
-    def _validate(self, label: str, path: Path, folds: Sequence[Fold], least: int) -> list[Candidate]:
-        candidates = cross_validate(label, path, folds, least)
-        self.spent += sum(stage.model.work for stage in candidates[-1].stages.values()) / _WORK_PER_EFFORT
+    def _validate(self, label: str, path: Path, folds: Sequence[Fold], enough: Enough) -> list[Candidate]:
+        before = self.spent
+        candidates: list[Candidate] = []
+        for candidate in cross_validate(label, path, folds):
+            candidates.append(candidate)
+            self.spent = before + sum(stage.model.work for stage in candidate.stages.values()) / _WORK_PER_EFFORT
+            if enough(candidates):
+                break
         self.report(label, min(1.0, self.spent / self.effort))
         return candidates
+
+
+def _worse_after(least: int) -> Enough:
+    return lambda candidates: (
+        len(candidates) >= least and candidates[-1].score > _GIVE_UP * best_stage(candidates).score
+    )
+
+
+def _units(count: int) -> str:
+    return f"{count} unit{'s' if count > 1 else ''}"

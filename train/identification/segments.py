@@ -1,7 +1,8 @@
-"""Batches of stretches of a data set, each primed with measured outputs and then run free."""
+"""Batches of stretches of a data set, each primed with measured outputs and then run free, or primed throughout."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -9,9 +10,11 @@ from numpy.typing import NDArray
 
 from .dataset import Array, Dataset, Indices
 
+Mask = NDArray[np.bool_]
 Span = tuple[int, int, int]  # first primed row, first free row, stop
 
 WARMUP = 50
+USUAL_HORIZON = 200
 NOTHING = slice(0, 0)
 _SHORTEST_WARMUP = 5
 _MAX_OVERLAP = 8
@@ -24,12 +27,39 @@ class Segments:
 
     data: Dataset
     rows: Indices
-    primed: NDArray[np.bool_]
-    scored: NDArray[np.bool_]
+    primed: Mask
+    scored: Mask
+    tracked: Mask  # the scored rows, and any before them whose errors start the whitening filter
 
-    @property
+    @cached_property
     def measured(self) -> Array:
         return self.data.outputs.values[self.rows]
+
+    @cached_property
+    def runs_free(self) -> bool:
+        return not (self.primed & self.scored).any()
+
+    @cached_property
+    def scored_slots(self) -> Indices:
+        return _slots(self.scored)
+
+    @cached_property
+    def tracked_slots(self) -> Indices:
+        return _slots(self.tracked)
+
+    def inputs(self, taps: Indices) -> Array:
+        if taps.tobytes() not in self._inputs:
+            self._inputs.clear()
+            self._inputs[taps.tobytes()] = np.ascontiguousarray(self.data.delayed_inputs(self.rows, taps))
+        return self._inputs[taps.tobytes()]
+
+    @cached_property
+    def _inputs(self) -> dict[bytes, Array]:
+        """For the latest taps, which a training asks for hundreds of times."""
+        return {}
+
+    def scoring(self, rows: Mask) -> "Segments":
+        return replace(self, scored=self.scored & rows, tracked=self.tracked & rows)
 
 
 def for_training(data: Dataset, held_out: slice, horizon: int, samples: int, random: np.random.Generator) -> Segments:
@@ -50,7 +80,7 @@ def for_training(data: Dataset, held_out: slice, horizon: int, samples: int, ran
             free = min(start + primed, (start + piece.stop) // 2)
             spans.append((start, free, min(start + length, record.stop)))
     segments = _batch(data, _informative(data, spans, held_out, -(-samples // length)), samples)
-    return replace(segments, scored=segments.scored & ~_within(segments.rows, held_out))
+    return segments.scoring(~_within(segments.rows, held_out))
 
 
 def for_scoring(data: Dataset, block: slice, horizon: int, samples: int, leads: Sequence[int] = (0,)) -> Segments:
@@ -64,11 +94,30 @@ def for_scoring(data: Dataset, block: slice, horizon: int, samples: int, leads: 
             edges = np.linspace(first, stop, -(-(stop - first) // horizon) + 1).astype(int)
             spans += [(start - warmup, start, end) for start, end in pairwise(edges) if end > block.start]
     segments = _batch(data, spans, samples)
-    return replace(segments, scored=segments.scored & _within(segments.rows, block))
+    return segments.scoring(_within(segments.rows, block))
+
+
+def for_prediction(data: Dataset, pieces: Sequence[slice], length: int, samples: int) -> Segments:
+    """About `samples` rows of `pieces`, each predicted one step ahead by the observer, in runs of up to `length`."""
+    spans = []
+    for piece in pieces:
+        warmup = min(usual_warmup(data), (piece.stop - piece.start) // 2)
+        first = piece.start + warmup
+        edges = np.linspace(first, piece.stop, -(-(piece.stop - first) // length) + 1).astype(int)
+        spans += [(start - warmup, start, stop) for start, stop in pairwise(edges)]
+    free = _batch(data, spans, samples * (length + WARMUP) // length)
+    settled = np.arange(len(free.rows))[:, None] >= free.primed.sum(axis=0) // 2
+    observed = free.primed | free.scored
+    return replace(free, primed=observed, tracked=observed & settled)
 
 
 def usual_warmup(data: Dataset) -> int:
     return min(WARMUP, len(data) // 8)
+
+
+def within(records: Sequence[slice], block: slice) -> list[slice]:
+    pieces = [slice(max(record.start, block.start), min(record.stop, block.stop)) for record in records]
+    return [piece for piece in pieces if piece.stop - piece.start > 2]
 
 
 def without(records: Sequence[slice], block: slice) -> list[slice]:
@@ -94,7 +143,12 @@ def _spread(available: int, count: int) -> Indices:
     return np.linspace(0, available - 1, min(count, available)).round().astype(np.int64)
 
 
-def _within(rows: Indices, block: slice) -> NDArray[np.bool_]:
+def _slots(mask: Mask) -> Indices:
+    """Where indexing by the mask puts each element, or -1."""
+    return np.where(mask, np.cumsum(mask).reshape(mask.shape) - 1, -1)
+
+
+def _within(rows: Indices, block: slice) -> Mask:
     return np.asarray((rows >= block.start) & (rows < block.stop))
 
 
@@ -104,4 +158,5 @@ def _batch(data: Dataset, spans: Sequence[Span], samples: int) -> Segments:
     length = int((table[:, 2] - table[:, 0]).max())
     start, free, stop = table[_spread(len(table), -(-samples // length))].T
     rows = start + np.arange(length)[:, None]
-    return Segments(data, np.minimum(rows, stop - 1), rows < free, (rows >= free) & (rows < stop))
+    scored = (rows >= free) & (rows < stop)
+    return Segments(data, np.minimum(rows, stop - 1), rows < free, scored, scored)

@@ -1,21 +1,28 @@
 """From cross-validated candidates to the models that ship."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from .cross_validation import USUAL_HORIZON, Candidate, Fold, best_stage, free_run_errors, score
+from .cross_validation import Candidate, Fold, best_stage, errors_on, score
 from .dataset import Array, Dataset
 from .model import Model
-from .networks import Network
-from .segments import NOTHING, Segments, for_scoring, for_training
+from .networks import Network, seen_features
+from .segments import NOTHING, USUAL_HORIZON, Segments, for_prediction, for_scoring, for_training
 from .simulation_error import train, work_per_iteration
 from .torch_dynamics import cell_iterations
 
+Committee = list[Candidate]
+
+SHORT_LOG = 2500
+# How far above the least error a smaller model may be. Most of a one-step error is the sensor's noise, so a small
+# difference in it is a large one in the model.
+_FREE_RUN_MARGIN, _PREDICTOR_MARGIN = 1.03, 1.002
+_PER_WEIGHT, _PER_STATE, _CHARGED_ROWS = 0.5, 10.0, 3000
 _ALONE = 1.25  # nothing outvotes a single network where it strays
 _LUCK = 25.0  # over the square root of rows times members
-_PER_MEMBER = 0.003  # the gain that pays for another member
 _WORST_MEMBER = 2.0  # times the best candidate's error
 _WORTHWHILE = 0.95  # times the linear model's error
 _STRAYED = 1.3  # times the error of the best fold's model
@@ -23,6 +30,16 @@ _MAX_POLISH_ROWS = 20_000
 _POLISH_WORK = 30.0  # at an effort of one
 _MAX_CELL_ROWS = 10_000
 _CELL_ITERATIONS = 40
+_PREDICTOR_ITERATIONS = 60
+
+
+class Choice(NamedTuple):
+    smallest: Committee  # of those within the margin of the best
+    best: Committee
+
+
+def margin(fold: Fold) -> float:
+    return _FREE_RUN_MARGIN if fold.scoring.runs_free else _PREDICTOR_MARGIN
 
 
 def combine(predictions: Sequence[Array]) -> Array:
@@ -40,29 +57,63 @@ def held_out_errors(members: Sequence[Candidate]) -> list[Array]:
     return [combine(errors) for errors in zip(*(member.errors for member in members), strict=True)]
 
 
-def choose_committee(paths: Sequence[Sequence[Candidate]], max_weights: int, rows: int) -> list[Candidate]:
-    """The best few candidates, at most one from each path.
+def choose_committee(paths: Sequence[Sequence[Candidate]], max_weights: int) -> Choice:
+    """One candidate, or the best few, at most one from each path.
 
     Averaging does part of the work of weight decay, so committees that skip the early stages are tried too.
-    A small committee may owe its score to luck, the more so on a short log, so it is handicapped.
+    On a short log a small committee may owe its score to luck, so what it leaves above the noise is handicapped.
     """
-    committees = []
+    committees = [[candidate] for path in paths for candidate in path]
+    (leader,) = min(committees, key=lambda members: members[0].score)
+    fold = next(iter(leader.stages))
+    # Members that do not settle by themselves would drift apart, and no command could bring them together.
+    if not fold.scoring.runs_free or integrates(leader.model):
+        return _choose(committees, _charged)
     for skipped in range(max(map(len, paths))):
         ranked = sorted((best_stage(path[skipped:]) for path in paths if path[skipped:]), key=lambda t: t.score)
-        members: list[Candidate] = []
+        members: Committee = []
         for candidate in ranked:
-            affordable = sum(member.size for member in members) + candidate.size <= max_weights
-            if affordable and candidate.score <= _WORST_MEMBER * ranked[0].score:
+            affordable = sum(len(member.model.parameters) for member in [*members, candidate]) <= max_weights
+            if affordable and candidate.score <= _WORST_MEMBER * ranked[0].score and not integrates(candidate.model):
                 members.append(candidate)
                 if len(members) % 2:
                     committees.append(members.copy())
 
-    def expected_error(members: list[Candidate]) -> float:
+    def expected_error(members: Committee) -> float:
+        error, rows = score(held_out_errors(members)), len(fold.scoring.data)
+        if rows > SHORT_LOG:
+            return error
         luck = 1 + _LUCK / np.sqrt(rows * len(members))
-        risk = _ALONE if len(members) == 1 else 1 + _PER_MEMBER * len(members)
-        return float(score(held_out_errors(members)) * luck * risk)
+        risk = _ALONE if len(members) == 1 else 1
+        excess = max(error**2 - leader.noise**2, 0)
+        return float(np.sqrt(error**2 + excess * ((luck * risk) ** 2 - 1)))
 
-    return min(committees, key=expected_error)
+    return _choose(committees, expected_error)
+
+
+def integrates(model: Model) -> bool:
+    return isinstance(model.dynamics, Network) and not seen_features(model).all()
+
+
+def _charged(members: Committee) -> float:
+    """A candidate's score, with a charge for its size if it predicts one step ahead, much as in Akaike's criterion.
+
+    A needless state costs such a prediction nothing, since a zero cancels its pole, but it would mislead a controller.
+    """
+    (candidate,) = members
+    scoring = next(iter(candidate.stages)).scoring
+    if scoring.runs_free:
+        return candidate.score
+    outputs, states = candidate.model.gain.shape
+    charge = _PER_WEIGHT * candidate.size + _PER_STATE * max(states - 2, 0)
+    return float(candidate.score * np.exp(charge / (outputs * min(len(scoring.data), _CHARGED_ROWS))))
+
+
+def _choose(committees: Sequence[Committee], expected_error: Callable[[Committee], float]) -> Choice:
+    errors = np.array([expected_error(members) for members in committees])
+    sizes = np.array([sum(member.size for member in members) for members in committees])
+    too_far = errors > margin(next(iter(committees[0][0].stages))) * errors.min()
+    return Choice(committees[np.lexsort([errors, sizes, too_far])[0]], committees[int(errors.argmin())])
 
 
 def unfamiliar_inputs(data: Dataset) -> Segments:
@@ -77,35 +128,60 @@ def unfamiliar_inputs(data: Dataset) -> Segments:
 
 def disagreement(members: Sequence[Candidate], folds: Sequence[Fold], unfamiliar: Segments) -> float:
     """How far the folds' models differ on new inputs. A log with a few long steps hides this from validation."""
-    runs = np.array([combine([free_run_errors(m.stage(fold).model, unfamiliar) for m in members]) for fold in folds])
+    runs = np.array([combine([errors_on(m.stage(fold).model, unfamiliar) for m in members]) for fold in folds])
     return score(list(runs - runs.mean(axis=0)))
 
 
-def choose_linear(candidates: Sequence[Candidate], folds: Sequence[Fold], unfamiliar: Segments) -> Candidate:
-    def expected_error(candidate: Candidate) -> float:
-        return float(np.hypot(candidate.score, disagreement([candidate], folds, unfamiliar)) * candidate.size**0.01)
+def choose_linear(candidates: Sequence[Candidate], folds: Sequence[Fold]) -> Candidate:
+    committees = [[candidate] for candidate in candidates]
+    if not folds[0].scoring.runs_free:
+        return _choose(committees, _charged).smallest[0]
+    unfamiliar = unfamiliar_inputs(folds[0].scoring.data)
+    return _choose(committees, lambda members: _doubted(members, folds, unfamiliar)).smallest[0]
 
-    return min(candidates, key=expected_error)
+
+def objection(choice: Choice, linear: Candidate, folds: Sequence[Fold]) -> str:
+    """Why the linear model is kept instead of the networks, if it is."""
+    error = score(held_out_errors(choice.best))
+    runs_free = folds[0].scoring.runs_free
+    needed = _WORTHWHILE if runs_free else 1 / _PREDICTOR_MARGIN**2
+    scores = (
+        f"The best networks' held-out error is {error:.2%} of the outputs' deviation, against its {linear.score:.2%}"
+    )
+    if error >= needed * linear.score:
+        return f"{scores}, and they had to be {1 - needed:.1%} better."
+    if not runs_free:
+        return ""
+    unfamiliar = unfamiliar_inputs(folds[0].scoring.data)
+    spread, allowed = disagreement(choice.smallest, folds, unfamiliar), _doubted([linear], folds, unfamiliar)
+    if spread >= allowed:
+        return (
+            f"{scores}. But on new inputs, networks fitted to different parts of the log differ by {spread:.2%}, "
+            f"more than the linear model's expected error of {allowed:.2%}. A more varied log would help."
+        )
+    return ""
 
 
-def beats_linear(members: Sequence[Candidate], linear: Candidate, folds: Sequence[Fold], unfamiliar: Segments) -> bool:
-    """Networks must be clearly better on held-out rows, and their disagreement alone must not undo the gain."""
-    linear_error = np.hypot(linear.score, disagreement([linear], folds, unfamiliar))
-    better = score(held_out_errors(members)) < _WORTHWHILE * linear.score
-    return bool(better and disagreement(members, folds, unfamiliar) < linear_error)
+def _doubted(members: Committee, folds: Sequence[Fold], unfamiliar: Segments) -> float:
+    return float(np.hypot(score(held_out_errors(members)), disagreement(members, folds, unfamiliar)))
 
 
 def refit(candidate: Candidate, full_fold: Fold, effort: float, random: np.random.Generator) -> Model:
     """Fit again with nothing held out. Keeps a fold's model if that runs better over the whole log."""
 
     def error(model: Model) -> float:
-        return score([free_run_errors(model, full_fold.scoring)])
+        return score([errors_on(model, full_fold.scoring)])
 
     stages = list(candidate.stages.values())
     best = min((stage.model for stage in stages), key=error)
     decay = stages[0].decay
     data, segments = full_fold.training.data, full_fold.training
-    if isinstance(best.dynamics, Network):
+    if not segments.runs_free:
+        network = isinstance(best.dynamics, Network)
+        rows = (_MAX_POLISH_ROWS if network else _MAX_CELL_ROWS) // len(data.outputs)
+        segments = for_prediction(data, data.records, full_fold.horizon if network else USUAL_HORIZON, rows)
+        iterations = _PREDICTOR_ITERATIONS if network else cell_iterations(_CELL_ITERATIONS, effort)
+    elif isinstance(best.dynamics, Network):
         replayed = candidate.stage(full_fold).model
         best = replayed if error(replayed) < _STRAYED * error(best) else best
         if len(data) <= segments.rows.size:

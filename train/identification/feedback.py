@@ -1,0 +1,79 @@
+"""Whether a log's inputs answered its outputs, and whether an output can have answered an input within its own row."""
+
+import numpy as np
+from scipy.signal import lfilter
+from scipy.stats import chi2
+
+from .dataset import Array, Dataset, Indices
+from .regression import regress, residual_of, usable_rows
+
+_MAX_LAGS = 8
+_MEAN_GAINS = (1 / 10, 1 / 40)
+_FALSE_ALARM = 1e-5
+_LEAST_SHARE = 0.01  # of an input's unforeseen variance
+_JUMP = 2.5  # standard deviations
+_RESOLUTION = 1e-3  # of an input's deviation
+_CLEAR = 4.0  # standard errors
+
+
+def feedback_shares(data: Dataset) -> Array:
+    """For each input, the share of what its past does not foretell that the outputs' past does (Granger's test).
+
+    It is zero unless it is beyond chance.
+    """
+    rows, of_inputs, of_outputs = _pasts(data)
+
+    def share(target: Array, kept: Indices) -> tuple[float, Array]:
+        without = residual_of(of_inputs[kept], target[kept])
+        both = np.hstack([of_inputs, of_outputs])
+        residual = target - both @ regress(both[kept], target[kept])
+        ratio = (np.mean(residual[kept] ** 2) + _RESOLUTION**2) / (np.mean(without**2) + _RESOLUTION**2)
+        evidence = -(len(kept) - both.shape[1]) * np.log(ratio)
+        clear = evidence > chi2.isf(_FALSE_ALARM, of_outputs.shape[1]) and 1 - ratio > _LEAST_SHARE
+        return (float(1 - ratio) if clear else 0.0), residual
+
+    shares = []
+    for target in data.inputs.values[rows].T:
+        kept = np.arange(len(rows))
+        overall, residual = between_jumps, _ = share(target, kept)
+        # The steps of a set point or a dither drown a controller's small moves, which show in the rows between them.
+        for _ in range(4):
+            kept = np.flatnonzero(np.abs(residual) <= _JUMP * np.sqrt(np.mean(residual[kept] ** 2)))
+            between_jumps, residual = share(target, kept)
+        shares.append(max(overall, between_jumps))
+    return np.array(shares)
+
+
+def earliest_delays(data: Dataset) -> Indices:
+    """For each input under feedback, 0 if it acts on the outputs of its own row, and otherwise 1.
+
+    Where a row's command is computed from that row's measurement, the two move together too, and a model that used
+    this would learn the controller. That link is told by its sign, which opposes the plant's next response, and by
+    its absence when the command jumps.
+    """
+    rows, of_inputs, of_outputs = _pasts(data)
+    past = np.hstack([of_inputs, of_outputs])
+    moves = residual_of(past, data.inputs.values[rows])
+    now, later = (residual_of(past, data.outputs.values[rows + lead]) for lead in (0, 1))
+    delays = []
+    for move in moves.T:
+        slope = move @ now / (move @ move + 1e-30)
+        in_jumps = move**3 @ now / (np.sum(move**4) + 1e-30)
+        clear = np.abs(slope) * np.linalg.norm(move) > _CLEAR * now.std(axis=0)
+        # A measurement's surprise lasts into the next row by itself, so the response is what the move adds to that.
+        response = regress(np.column_stack([move, now]), later)[0]
+        acts = clear & (slope * in_jumps > 0.7 * slope**2) & (slope * response > 0)
+        delays.append(int(not acts.any()))
+    return np.array(delays)
+
+
+def _pasts(data: Dataset) -> tuple[Indices, Array, Array]:
+    """Rows, and for each the inputs' past with a one, and the outputs' past."""
+    lags = int(np.clip(len(data) // (20 * (len(data.inputs) + len(data.outputs))), 2, _MAX_LAGS))
+    rows = usable_rows(data.records, lags, 1)
+
+    def past(values: Array) -> list[Array]:
+        means = [lfilter([gain], [1, gain - 1], values, axis=0)[rows - 1] for gain in _MEAN_GAINS]
+        return [*(values[rows - lag] for lag in range(1, lags + 1)), *means]
+
+    return rows, np.hstack([*past(data.inputs.values), np.ones((len(rows), 1))]), np.hstack(past(data.outputs.values))
