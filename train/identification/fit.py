@@ -21,6 +21,7 @@ from .criterion import Criterion, choose_criterion, growth_rate, steps_ahead
 from .cross_validation import Candidate, Fold, best_stage, errors_on, make_fold, make_folds, score
 from .dataset import Array, Dataset, gather
 from .graybox import Equations, GrayBoxCell, gray_box
+from .informativity import require_informative
 from .model import Model
 from .residuals import whitened
 from .search import Search
@@ -136,6 +137,7 @@ def fit(
     data = gather(
         [log if isinstance(log, Log) else read_log(log) for log in sources], inputs, outputs, time, sample_time
     )
+    data = require_informative(data)
     random = np.random.default_rng(seed)
     cell = None if equations is None else gray_box(equations, data, np.random.default_rng(seed))
     if cell and len(cell.parameters) > max_weights:
