@@ -330,6 +330,10 @@ class Turn:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
 
+    def changes(self, x: Value) -> bool:
+        """Whether x may differ from one iteration to the next."""
+        return self._loop in x.node.loops
+
     def rows(self, x: Operand, rows: ArrayLike = 0, stride: int = 1) -> Value:
         """x[rows + t * stride] in iteration t."""
         value = lift(x)

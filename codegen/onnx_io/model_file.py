@@ -17,6 +17,7 @@ from ..errors import InputError
 MAX_WEIGHTS = 2_000_000
 MAX_FILE_BYTES = 64 * 2**20
 MAX_NODES = 20_000
+MAX_ITERATIONS = 20_000  # of a loop, times those of the loops around it
 METADATA_KEY, METADATA_VERSION = "trimtab", 1
 
 
@@ -46,10 +47,20 @@ def load_model(path: str | Path) -> onnx.ModelProto:
     return model
 
 
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph, and the branches and bodies inside it."""
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        yield from _graphs(attribute.g)
+
+
 def check_limits(model: onnx.ModelProto) -> None:
-    constants = [attribute.t for node in model.graph.node for attribute in node.attribute if attribute.HasField("t")]
-    weights = sum(math.prod(tensor.dims) for tensor in (*model.graph.initializer, *constants))
-    for count, limit, what in (weights, MAX_WEIGHTS, "weights"), (len(model.graph.node), MAX_NODES, "nodes"):
+    graphs = list(_graphs(model.graph))
+    nodes = [node for graph in graphs for node in graph.node]
+    constants = [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
+    constants += [tensor for graph in graphs for tensor in graph.initializer]
+    weights = sum(math.prod(tensor.dims) for tensor in constants)
+    for count, limit, what in (weights, MAX_WEIGHTS, "weights"), (len(nodes), MAX_NODES, "nodes"):
         if count > limit:
             raise InputError(f"the model has {count:,} {what}, past the limit of {limit:,}. Use a smaller model.")
 
@@ -82,6 +93,19 @@ def _names_read(node: onnx.NodeProto) -> Iterator[str]:
             yield from _names_read(inner)
 
 
+def needed_for(graph: onnx.GraphProto, outputs: Sequence[str]) -> tuple[list[onnx.NodeProto], list[onnx.TensorProto]]:
+    """The nodes and the weights that the named tensors are computed from, in their order."""
+    makers = {name: k for k, node in enumerate(graph.node) for name in node.output if name}
+    needed = set()
+    pending = list(outputs)
+    while pending:
+        if (name := pending.pop()) not in needed:
+            needed.add(name)
+            pending.extend(_names_read(graph.node[makers[name]]) if name in makers else ())
+    nodes = [graph.node[k] for k in sorted({makers[name] for name in needed if name in makers})]
+    return nodes, [tensor for tensor in graph.initializer if tensor.name in needed]
+
+
 def cut_to(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
     """A copy that computes only the named tensors. It keeps every input, used or not."""
     cut = onnx.ModelProto()
@@ -93,17 +117,11 @@ def cut_to(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
         if name not in known:
             offered = ", ".join(f"'{item.name}'" for item in graph.output)
             raise InputError(f"the model has no output '{name}'. Choose among {offered}.")
-    makers = {name: k for k, node in enumerate(graph.node) for name in node.output if name}
-    needed = set()
-    pending = list(outputs)
-    while pending:
-        if (name := pending.pop()) not in needed:
-            needed.add(name)
-            pending.extend(_names_read(graph.node[makers[name]]) if name in makers else ())
+    nodes, weights = needed_for(graph, outputs)
     kept = {
-        "node": [graph.node[k] for k in sorted({makers[name] for name in needed if name in makers})],
+        "node": nodes,
         "input": graph_inputs(cut),
-        "initializer": [tensor for tensor in graph.initializer if tensor.name in needed],
+        "initializer": weights,
         "output": [declared.get(name, onnx.ValueInfoProto(name=name)) for name in dict.fromkeys(outputs)],
     }
     graph.CopyFrom(onnx.GraphProto(name=graph.name or "model", **kept))  # type: ignore[arg-type]

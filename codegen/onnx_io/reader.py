@@ -10,7 +10,6 @@ from typing import Any
 
 import onnx
 
-from ..builder import value as tt
 from ..builder.value import Value
 from ..errors import InputError
 from ..ir.entries import Entry, Role, Signal, variable
@@ -19,6 +18,7 @@ from ..ir.operations import check_size
 from ..ir.program import Program
 from .interpreter import Interpreter
 from .model_file import check_limits, cut_to, graph_inputs, metadata_of
+from .per_iteration import symbolic
 
 _SIGNAL_FIELDS = ("low", "high", "units", "labels", "initial")
 _REAL_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16)
@@ -133,7 +133,7 @@ class OnnxReader:
         def result(name: str) -> Value:
             if name not in interpreter.tensors:
                 raise InputError(f"nothing in the model makes its output '{name}'. Export it again.")
-            return tt.lift(interpreter.tensors[name])
+            return symbolic(interpreter.tensors[name])
 
         entries = {}
         for name, entry in self.entries.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,10 +14,9 @@ from numpy.typing import ArrayLike
 from ..ir import operations as op
 from ..ir.curves import CURVE
 from ..ir.entries import Signal
-from ..ir.graph import Array, Node
+from ..ir.graph import Array, Loop, Node, level, schedule
 from ..ir.indexing import without_index
 from ..ir.program import Program
-from ..passes.unroll import unrolled
 from .model_file import METADATA_KEY, METADATA_VERSION
 
 OPSET, IR_VERSION = 20, 9
@@ -31,8 +31,8 @@ def to_onnx(program: Program, weights: Mapping[Node, Array] | None = None) -> on
     graph = _Graph(program, weights or {})
     entries = {}
     for name, entry in program.signal_entries.items():
-        flat = unrolled(entry).rewritten(lambda _, node: without_index(node))
-        for node in (*flat.inputs, *flat.updates, *flat.nodes):
+        flat = entry.rewritten(lambda _, node: without_index(node))
+        for node in (*flat.inputs, *flat.updates, *level(flat.nodes, [])):
             graph.add(node)
         entries[name] = {
             "inputs": [node.data.name for node in flat.inputs],
@@ -55,8 +55,12 @@ def to_onnx(program: Program, weights: Mapping[Node, Array] | None = None) -> on
     return model
 
 
+def _scalar(name: str, dtype: int) -> onnx.ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name, dtype, ())
+
+
 class _Graph:
-    """Every tensor inside is one row of floats."""
+    """Every tensor inside is one row of floats. While a loop's body is written, `nodes` is that body's."""
 
     def __init__(self, program: Program, weights: Mapping[Node, Array]) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -66,7 +70,10 @@ class _Graph:
         self.signals: dict[str, dict[str, Any]] = {}
         self._weights = {state: weights.get(state, state.data.initial) for state in program.states}
         self._updated = {state for entry in program.signal_entries.values() for state in entry.updates}
-        self._names: dict[Node, str] = {}
+        self._names: ChainMap[Node, str] = ChainMap()
+        self._results: dict[str, list[str]] = {}  # of each Loop, by the name of its first
+        self._counters: dict[Loop, str] = {}  # of the loops that are being written, outermost first
+        self._count = 0  # of the names that have been made, which are unique across all bodies
         variables = [*program.states, *(node for entry in program.entries.values() for node in entry.inputs)]
         self._taken = {node.data.name for node in variables}
 
@@ -77,10 +84,14 @@ class _Graph:
             self.constants[key] = onnx.numpy_helper.from_array(array, f"%constant{len(self.constants)}")
         return self.constants[key].name
 
+    def _new_name(self) -> str:
+        self._count += 1
+        return f"%{self._count - 1}"
+
     def _call(self, kind: str, *inputs: str, output: str = "", **attributes: Any) -> str:
-        output = output or f"%{len(self.nodes)}"
-        self.nodes.append(onnx.helper.make_node(kind, inputs, [output], **attributes))
-        return output
+        numbered = self._new_name()
+        self.nodes.append(onnx.helper.make_node(kind, inputs, [output or numbered], **attributes))
+        return output or numbered
 
     def _reshape(self, name: str, *shape: int, output: str = "") -> str:
         return self._call("Reshape", name, self._constant(shape, "int64"), output=output)
@@ -105,11 +116,50 @@ class _Graph:
         return self._reshape(value, *signal.shape, output=name)
 
     def add(self, node: Node) -> None:
-        if node not in self._names:
+        if node in self._names:
+            return
+        if node.operation is op.LOOP:
+            self._names[node] = self._loop(node)
+        else:
             self._names[node] = self._translate(node, *(self._names[operand] for operand in node.operands))
 
+    def _loop(self, node: Node) -> str:
+        loop: Loop = node.data
+        carried, starts, updates, emitted = loop.split(node.operands)
+        counter, condition = self._new_name(), self._new_name()
+        outer, self.nodes = self.nodes, []
+        self._names = self._names.new_child({value: self._new_name() for value in carried})
+        self._counters[loop] = counter
+        for inner in level(schedule(node.operands), list(self._counters)):
+            self.add(inner)
+
+        def row(name: str, value: Node) -> onnx.ValueInfoProto:
+            return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, (1, value.size))
+
+        # A body's output must be made in that body.
+        given = [_scalar(counter, onnx.TensorProto.INT64), _scalar(condition, onnx.TensorProto.BOOL)]
+        given += [row(self._names[value], value) for value in carried]
+        made = [_scalar(self._call("Identity", condition), onnx.TensorProto.BOOL)]
+        made += [row(self._call("Identity", self._names[value]), value) for value in (*updates, *emitted)]
+        body = onnx.helper.make_graph(self.nodes, f"body {counter}", given, made)
+        self.nodes, self._names = outer, self._names.parents
+        del self._counters[loop]
+
+        inputs = [self._constant(loop.count, "int64"), self._constant(True, "bool")]
+        inputs += [self._names[start] for start in starts]
+        results = [self._new_name() for _ in made[1:]]
+        name = f"{node.label or 'loop'} {self._count}"
+        self.nodes.append(onnx.helper.make_node("Loop", inputs, results, name=name, body=body))
+        self._results[results[0]] = results
+        return results[0]
+
+    def _window(self, window: op.Window, source: str) -> str:
+        travelled = self._call("Mul", self._counters[window.loop], self._constant(window.stride, "int64"))
+        positions = self._call("Add", travelled, self._constant(window.positions, "int64"))
+        return self._call("Gather", source, positions, axis=1)
+
     def _dense(self, node: Node, x: str, weights: Array, bias: Array) -> str:
-        name = f"{node.label or 'dense'} {len(self.nodes)}"
+        name = f"{node.label or 'dense'} {self._count}"
         return self._call("Gemm", x, self._constant(weights), self._constant(bias), transB=1, name=name)
 
     def _translate(self, node: Node, *operands: str) -> str:
@@ -123,6 +173,10 @@ class _Graph:
             return self._call(_DIRECT[operation], *operands)
         if operation is op.TAKE:
             return self._call("Gather", *operands, self._constant(node.data, "int64"), axis=1)
+        if operation is op.WINDOW:
+            return self._window(node.data, *operands)
+        if operation is op.PART:
+            return self._reshape(self._results[operands[0]][node.data.number], 1, -1)
         if operation is op.CONCAT:
             return self._call("Concat", *operands, axis=1)
         if operation is op.DENSE:

@@ -7,12 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from ..ir import operations as op
-from ..ir.entries import Entry
 from ..ir.graph import Node, dependents, named, schedule
-
-
-def unrolled(entry: Entry) -> Entry:
-    return entry.rewritten(_expanded)
 
 
 def unrolled_between(variables: Collection[Node], output: Node) -> Node:

@@ -40,6 +40,7 @@ def in_scope(case):
     refused = any(item.name == "reduction" or (item.name == "ceil_mode" and item.i) for item in graph.node[0].attribute)
     refused |= graph.node[0].op_type.endswith("Pool") and inputs[0].size > 2000  # whole images, which take long
     refused |= graph.node[0].op_type == "MaxPool" and len(outputs) > 1
+    refused |= graph.node[0].op_type == "Scan" and case.model.opset_import[0].version < 9
     sizes = [array.size for array in arrays if array.dtype.kind in "fb"] + [array.size for array in outputs]
     return all(np.isfinite(a).all() for a in arrays) and all(sizes) and not refused
 
@@ -94,6 +95,7 @@ def test_node_cases(monkeypatch):
         "Equal",
         "If",
         "LinearRegressor",
+        "Loop",
         "ReduceLogSumExp",
         "Scaler",
         "Trilu",
