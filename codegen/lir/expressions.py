@@ -6,8 +6,8 @@ lowered program that exists cannot overflow.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,7 +24,7 @@ class Scalar:
     c: str  # {p} is the prefix, and {f} is "f" on floats
     bounds: Callable[..., Interval] | None = None  # by default, the extremes over the corners of the operands' ranges
     real: bool | None = None  # by default, as the last operand
-    raises: tuple[Status, Callable[..., Array]] | None = None
+    raises: Mapping[Status, Callable[..., Array]] = field(default_factory=dict)  # where each bit is set
 
 
 def _truth(*operands: Interval | None) -> Interval:
@@ -66,14 +66,14 @@ SCALARS = {
     "greater": Scalar(lambda a, b: (a > b).astype(np.int64), "(int32_t)({0} > {1})", _truth, real=False),
     "equal": Scalar(lambda a, b: (a == b).astype(np.int64), "(int32_t)({0} == {1})", _truth, real=False),
     "select": Scalar(lambda c, a, b: pick(c != 0, a, b), "({0} != 0) ? {1} : {2}", lambda c, a, b: a.hull(b)),
-    "finite": Scalar(
+    "finite": Scalar(  # in the encoders of stored folders
         lambda a: np.isfinite(a).astype(np.int64),
         "{p}_finite({0}, {status})",
         _truth,
         real=False,
-        raises=(Status.INVALID_INPUT, lambda a: ~np.isfinite(a)),
+        raises={Status.INVALID_INPUT: lambda a: ~np.isfinite(a)},
     ),
-    "outlier": Scalar(lambda a: a, "{p}_outlier({0}, {status})", _truth, raises=(Status.OUTLIER, lambda a: a != 0)),
+    "outlier": Scalar(lambda a: a, "{p}_outlier({0}, {status})", _truth, raises={Status.OUTLIER: lambda a: a != 0}),
     "to_float": Scalar(lambda a: a.astype(np.float32), "(float){0}", real=True),
     "truncate": Scalar(lambda a: a.astype(np.int64), "(int32_t){0}", _fixed(-INT32_MAX, INT32_MAX), real=False),
     "truncate_any": Scalar(
@@ -89,14 +89,39 @@ SCALARS = {
 SCALARS["saturate"] = replace(
     SCALARS["clamp"],
     c="{p}_saturate{f}({0}, {1}, {2}, {status})",
-    raises=(Status.SATURATED, lambda a, low, high: (a < low) | (a > high)),
+    raises={Status.SATURATED: lambda a, low, high: (a < low) | (a > high)},
 )
 # A clamp to limits that the value may rightly touch: only passing them by more than the slack is a saturation.
 SCALARS["confine"] = Scalar(
     lambda a, low, high, slack: SCALARS["clamp"].value(a, low, high),
     "{p}_confine{f}({0}, {1}, {2}, {3}, {status})",
     lambda a, low, high, slack: Interval(*np.clip(a, low.low, high.high)),
-    raises=(Status.SATURATED, lambda a, low, high, slack: (low - a > slack) | (a - high > slack)),
+    raises={Status.SATURATED: lambda a, low, high, slack: (low - a > slack) | (a - high > slack)},
+)
+# A caller's float, saturated to its range; NaN if it is not finite.
+SCALARS["admit"] = Scalar(
+    lambda a, low, high: pick(np.isfinite(a), SCALARS["clamp"].value(a, low, high), np.float32("nan")),  # type: ignore[arg-type]
+    "{p}_admit({0}, {1}, {2}, {status})",
+    raises={
+        Status.INVALID_INPUT: lambda a, *_: ~np.isfinite(a),
+        Status.SATURATED: lambda a, low, high, *_: np.isfinite(a) & ((a < low) | (a > high)),
+    },
+)
+# The same, as the integer nearest (a - offset) * gain. As one operation, a value in range passes only two tests.
+SCALARS["quantise"] = replace(
+    SCALARS["admit"],
+    value=lambda a, low, high, offset, gain, invalid: pick(
+        np.isfinite(a), np.rint((np.clip(a, low, high) - offset) * gain).astype(np.int64), invalid
+    ),
+    c="{p}_quantise({0}, {1}, {2}, {3}, {4}, {5}, {status})",
+)
+# An integer that is ordered as the floats are, and is the same for both zeros; INT32_MIN if a is not finite.
+SCALARS["ordinal"] = Scalar(
+    lambda a: pick(np.isfinite(a), np.where(a < 0, -1, 1) * np.abs(a).view(np.int32), np.array(-INT32_MAX - 1)),
+    "{p}_ordinal({0}, {status})",
+    _fixed(-INT32_MAX - 1, INT32_MAX),
+    real=False,
+    raises=SCALARS["finite"].raises,
 )
 
 

@@ -169,8 +169,7 @@ class Exact:
         if expr.op == "lookup":
             return _widened(expr.data.data[operands[0]])
         scalar = SCALARS[expr.op]
-        if scalar.raises:
-            bit, raised = scalar.raises
+        for bit, raised in scalar.raises.items():
             self._status |= raised(*operands).any(axis=1) * np.uint32(bit)
         return scalar.value(*operands)
 

@@ -15,7 +15,7 @@ from ..lir.statements import WEIGHTS, Buffer, Call, Expr, Function, Lowered, Por
 from ..passes.partition import INPUTS, OUTPUTS
 from ..passes.stages import stages_of
 from ..targets import Target
-from . import indexed, interface, learner_state
+from . import coding, indexed, interface, learner_state
 from .context import Analysis, Context
 from .fixed import NARROW, WIDE, FixedLowering
 from .floating import FloatLowering
@@ -156,12 +156,11 @@ class _Assembler:
 
         decoder = f"decode{suffix}" if outputs else None
         self.calls[name] = Call(name, inputs, outputs, tuple(encoders), decoder)
-        self.functions.update(
-            {encoder: interface.encoder(encoder, edge) for encoder, edge in zip(encoders, edges, strict=True)}
-        )
+        for encoder, edge in zip(encoders, edges, strict=True):
+            self.functions[encoder] = coding.encoder(encoder, edge, self.context.target)
         self.functions[name] = writer.finish(parameters, largest_first=entry.learns)
         if outputs and decoder:
-            self.functions[decoder] = interface.decoder(decoder, outputs)
+            self.functions[decoder] = coding.decoder(decoder, outputs, self.context.target)
 
     def _argument(self, lowering: Walk, name: str, nodes: Sequence[Node], edge: Port) -> Buffer:
         buffer = Buffer(name, edge.dtype, len(edge.scale), "argument")

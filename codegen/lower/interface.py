@@ -1,4 +1,4 @@
-"""The edge of the C interface: how physical values become codes, and codes become physical values."""
+"""The edge of the C interface: the codes that stand for physical values."""
 
 from __future__ import annotations
 
@@ -8,12 +8,9 @@ import numpy as np
 
 from ..ir.entries import Signal
 from ..ir.graph import Array, Interval
-from ..lir.expressions import apply, literal, load, rounded
-from ..lir.interpreter import invalid_code
-from ..lir.statements import Buffer, Function, Port
-from .floating import decoded
+from ..lir.expressions import apply
+from ..lir.statements import Port
 from .formats import Format, Quantised, over_scale
-from .function_builder import Writer
 
 FULL_SCALE = {"int16": 32767, "int32": 2**31 - 512}  # float32 can reach both exactly
 COARSE_CODES = {"int16": 10_000, "int32": 2**22}  # an output that reaches no further has bits to spare
@@ -29,6 +26,8 @@ def input_format(values: Interval, dtype: str) -> Format:
     """The range takes up every code, so that no input needs clamping and the overflow proof covers them all."""
     if dtype == "float32":
         return Format.real(len(values.low))
+    if dtype == "int32":  # rounding an end to float32 could take it past the last code
+        values = values.hull(Interval(*np.where(values.holds(0), values, np.array(values, np.float32))))
     offset = values.middle.astype(np.float32).astype(np.float64)
     scale = np.maximum(values.high - offset, offset - values.low) / FULL_SCALE[dtype]
     scale = np.where(scale < 1e-37, 0, scale)
@@ -80,33 +79,8 @@ def encoding_error(edge: Port) -> Array:
 
 
 def decoded_error(output: Quantised) -> Array:
-    """The output's proved bound, with the float32 arithmetic of decoding it."""
+    """The output's proved bound, with the arithmetic of decoding it."""
     if output.code.real:
         return np.full(output.code.size, np.inf)
-    return np.asarray(output.error + 2.0**-22 * (output.scale * output.code.range.magnitude + np.abs(output.offset)))
-
-
-def encoder(name: str, edge: Port) -> Function:
-    size = len(edge.scale)
-    values, codes = Buffer("values", "float32", size, "argument"), Buffer("codes", edge.dtype, size, "result")
-    value = load(values.whole, None)
-    valid = apply("finite", value)
-    inside = apply("saturate", apply("select", valid, value, edge.low), edge.low, edge.high)
-    if edge.dtype != "float32":
-        steps = apply("multiply", apply("subtract", inside, edge.offset), over_scale(1, edge.scale))
-        top = FULL_SCALE[edge.dtype]
-        inside = rounded(steps, -top, top, "clamp")
-    writer = Writer(name)
-    writer.store(
-        name, codes.whole, apply("select", valid, inside, literal(invalid_code(edge.dtype), size, inside.real))
-    )
-    return writer.finish([values, codes])
-
-
-def decoder(name: str, edge: Port) -> Function:
-    size = len(edge.scale)
-    codes, values = Buffer("codes", edge.dtype, size, "argument"), Buffer("values", "float32", size, "result")
-    coded = format_of(edge).load(codes.whole)
-    writer = Writer(name)
-    writer.store(name, values.whole, coded.code if coded.code.real else decoded(coded))
-    return writer.finish([codes, values])
+    codes = np.maximum(output.code.range.magnitude, 2**10)  # with no FPU, an int16 code is split into 2^13 parts
+    return np.asarray(output.error + 2.0**-22 * (output.scale * codes + np.abs(output.offset)))
