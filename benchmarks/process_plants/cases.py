@@ -67,6 +67,7 @@ _CASES = [
             500,
             {0: (350,), 20: (355,), 120: (345,), 220: (358,), 420: (350,)},
             {290: ("feed_temperature", 355), 350: ("heat_transfer", 4.25e4)},
+            delay=0,  # with one, no PID was found that settles on the changed plant
         ),
     ),
     Case(

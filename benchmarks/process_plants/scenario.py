@@ -25,6 +25,7 @@ class Scenario:
     samples: int
     steps: Mapping[int, Row]  # the set points from each sample on
     events: Mapping[int, tuple[str, float | Row]]  # an attribute of the plant, and its value from each sample on
+    delay: int = 1  # samples before a command acts
 
     @property
     def set_points(self) -> np.ndarray:
@@ -39,9 +40,9 @@ class Scenario:
         starts = sorted({*self.steps, *self.events} - {0})
         return [range(start, end) for start, end in pairwise([*starts, self.samples])]
 
-    def fly(self, plant: Process, law: Law, delay: int = 1) -> Flight:
-        """Commands arrive `delay` samples late. Unlike trimtab's `closed_loop`, this takes a batch of plants."""
-        waiting = deque([plant.for_each_copy(plant.rest_command)] * delay)
+    def fly(self, plant: Process, law: Law, extra_delay: int = 0) -> Flight:
+        """Unlike trimtab's `closed_loop`, this takes a batch of plants."""
+        waiting = deque([plant.for_each_copy(plant.rest_command)] * (self.delay + extra_delay))
         measured = plant.measure()
         errors, commands = [], []
         for sample, set_point in enumerate(self.set_points):
