@@ -170,6 +170,8 @@ class FixedLowering(Walk):
             return Quantised.plain(self._compare(node))
         if operation in (op.ROW_SUM, op.ROW_MAX):
             return self.fit(self._row_sum(node) if operation is op.ROW_SUM else self._row_max(node), node, want)
+        if clipped := self._clipped_by_saturation(node, want):
+            return clipped
         values = self.limits(node)
         if (
             operation is op.MAXIMUM
@@ -180,6 +182,23 @@ class FixedLowering(Walk):
         scale, offset = grid(values, want, self.is_integer(node))
         code, scale = self._at(node, scale, offset, flexible=not self.is_integer(node))
         return Quantised(_saturated(code, want.bits), scale, offset)
+
+    def _clipped_by_saturation(self, node: Node, want: FormatRequest) -> Quantised | None:
+        """A clip between constants, scaled so that they are the ends of its codes. It is then one instruction."""
+        if node.operation is not op.MINIMUM or want.bits > NARROW_BITS or self.is_wide(node) or self.is_integer(node):
+            return None
+        raised, high = node.operands
+        if raised.operation is not op.MAXIMUM or raised in self.held:
+            return None
+        x, low = raised.operands
+        if not (op.is_constant(low) and op.is_constant(high)):
+            return None
+        bounds, top = Interval(low.data, high.data), 2**want.bits
+        fills = (bounds.radius > SMALLEST_SCALE) & (2 * self.limits(node).radius >= bounds.radius)
+        if not fills.all() or (bounds.middle.any() and not want.centred):
+            return None
+        code, scale = self._at(x, bounds.radius / top, bounds.middle, flexible=False)
+        return Quantised(apply("clamp", code, -top, top - 1).off_by(code.error + 1), scale, bounds.middle)
 
     def _at(self, node: Node, scale: Array, offset: Array, flexible: bool, wide: bool = False) -> tuple[Expr, Array]:
         """The node's codes at this offset and scale, not yet saturated. A flexible scale may come back coarser."""

@@ -39,3 +39,15 @@ def test_activations_and_imported_nodes_stay_with_their_dense_layer():
 def test_shapes_and_axes_may_be_tuples():
     assert X.reshape((2, 2)).shape == X.reshape([2, -1]).transpose((1, 0)).shape == X.reshape(2, 2).shape == (2, 2)
     assert X[:1].reshape(()).shape == ()
+
+
+@pytest.mark.parametrize(("low", "high"), [(-0.5, 0.5), ([-1, -0.2, 0.1, -2], [0.5, 1, 0.7, -0.1])])
+def test_a_clip_between_layers_is_their_saturation_and_sets_no_status(low, high):
+    program = tt.program([X], {"y": tt.clip(X @ WEIGHTS, low, high) @ WEIGHTS})
+    build = compile_model(program, name="law", precision="int16")
+    assert "LAW_QUIET_SSAT(v0, sum" in build.sources["law.c"]
+    assert "law_min(" not in build.sources["law.c"]
+    points = np.random.default_rng(0).uniform(-1, 1, (200, 4))
+    outputs, status = build.host().call("step", points)
+    np.testing.assert_allclose(outputs, np.clip(points @ WEIGHTS, low, high) @ WEIGHTS, atol=5e-4)
+    assert not status.any()
