@@ -40,14 +40,15 @@ class Evaluator:
     def _run(
         self, nodes: Sequence[Node], values: dict[Node, Array], iterations: dict[Loop, int], observe: Observer | None
     ) -> None:
+        read = values.__getitem__
         for node in nodes:
-            if node.operation is LOOP:
+            if value := node.operation.value:
+                values[node] = value(node, *map(read, node.operands))
+            elif node.operation is LOOP:
                 values[node] = self._loop(node, values, iterations, observe)
             elif node.operation is WINDOW:
                 positions = node.data.positions + iterations[node.data.loop] * node.data.stride
                 values[node] = values[node.operands[0]][:, positions]
-            elif node.operation.value:
-                values[node] = node.operation.value(node, *(values[operand] for operand in node.operands))
             if observe:
                 observe(node, values[node])
 

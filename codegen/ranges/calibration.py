@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,6 +32,7 @@ ASCENT_EFFORT = 6e8  # and for each step of the ascent, on a program without sta
 LONG_RUN_EFFORT, CALL_EFFORT = 5e8, 2000  # a call into NumPy takes as long as so many multiply-adds
 MAX_OBSERVED_STEPS = 1000
 CACHED_VALUES = 2**18  # in a batch of the ascent
+SMALL_VALUE, MAX_PENDING = 2**10, 2**14  # elements of a value, and values
 STARTS = 4  # of the ascent to each extreme, if the effort allows
 
 _SEARCHED_ROLES = ("state", "learner", "estimate")
@@ -69,6 +71,7 @@ class Calibration:
     sound: dict[Node, Interval] = field(default_factory=dict)
     dynamics: Dynamics = field(default_factory=Dynamics)
     noise: float = NOISE  # the room for rounding that a value gets, as a fraction of what it is made from
+    _pending: list[tuple[Node, Array]] = field(default_factory=list, init=False)  # from inside a loop that still runs
 
     def renamed(self, nodes: Mapping[Node, Node]) -> Calibration:
         """For a program whose nodes have been replaced by others of the same value."""
@@ -116,6 +119,27 @@ class Calibration:
         return self.seen[value.node]
 
     def observe(self, node: Node, values: Array) -> None:
+        """Small values of many iterations are taken together, since their time goes on calls into NumPy."""
+        if node.loops and values.size <= SMALL_VALUE and len(self._pending) < MAX_PENDING:
+            self._pending.append((node, values))
+            return
+        if self._pending and (node.operation is op.LOOP or len(self._pending) >= MAX_PENDING):
+            pending, self._pending = self._pending, []
+            self._widen_together(pending)
+        self._widen(node, values)
+
+    def _widen_together(self, pending: Sequence[tuple[Node, Array]]) -> None:
+        by_node = defaultdict(list)
+        for node, values in pending:
+            by_node[node].append(values)
+        try:
+            for node, iterations in by_node.items():
+                self._widen(node, np.concatenate(iterations))
+        except InputError:  # in order, to name the value that went wrong first
+            for node, values in pending:
+                self._widen(node, values)
+
+    def _widen(self, node: Node, values: Array) -> None:
         now = Interval(values.min(axis=0), values.max(axis=0))
         if not np.all(now.magnitude <= LARGEST_MAGNITUDE):
             if node.operation is CURVE and node.data.exponent is not None:
