@@ -1,7 +1,6 @@
 """Running a fitted model over a log: primed with the first measured outputs, then free."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,8 +12,8 @@ import onnx
 from ..codegen import InputError, load_model
 from ..codegen.ir.graph import Array
 from ..codegen.onnx_io.model_file import cut_to, graph_inputs, metadata_of
-from ..runtime.logs.log import ColumnKey, Log, read_log, write_log
-from ..runtime.logs.records import list_rows, read_timeline
+from ..runtime.logs.alignment import align
+from ..runtime.logs.log import ColumnKey, Log, list_rows, read_log, write_log
 from .builds.build import Build
 from .checks.onnxruntime_check import open_session
 
@@ -26,7 +25,7 @@ class Runner(NamedTuple):
 
 @dataclass(frozen=True)
 class Simulation:
-    """`predicted` has one row for each row of the log. The warm-up rows repeat the measurements."""
+    """`predicted` has a row for each row of the log, as resampled if it was. The warm-up repeats the measurements."""
 
     names: tuple[str, ...]
     units: tuple[str, ...]
@@ -56,21 +55,30 @@ def simulate(
     """
     metadata, runner = _open(model)
     log = log if isinstance(log, Log) else read_log(log)
-    if not 0 <= warmup < len(log):
-        raise InputError(f"A warm-up of {warmup} rows does not fit the {len(log)} rows of '{log.source}'. Shorten it.")
     given, measured = metadata["signals"]["u"], metadata["signals"]["measured"]
     # Earlier files keep the trained range on a state of its own.
     trained = (
         given.get(f"trained_{end}", metadata["signals"].get("last_input", given)[end]) for end in ("low", "high")
     )
     inputs, outputs = _columns(inputs, given, "inputs"), _columns(outputs, measured, "outputs")
-    u = log.select(inputs)
     log.check_units(inputs, given["units"])
-    y = _measurements(log, outputs, warmup)
-    if warmup:
+    has_outputs = warmup > 0 or _has_columns(log, outputs)
+    if has_outputs:
         log.check_units(outputs, measured["units"])
+    table = align(log, inputs, outputs if has_outputs else (), time, metadata["sample_time"])
+    u, y = np.hsplit(table.values, [len(inputs)])
+    if not 0 <= warmup < len(u):
+        raise InputError(f"A warm-up of {warmup} rows does not fit the {len(u)} rows of '{log.source}'. Shorten it.")
+    if warmup and np.isnan(y[:warmup]).all(axis=0).any():
+        raise InputError(
+            f"An output of '{log.source}' is empty throughout the warm-up. Lengthen it, or pass --warmup 0."
+        )
+    if not has_outputs:
+        y = np.full((len(u), len(outputs)), np.nan)
     complete = np.isfinite(u.sum(axis=1))
-    notes = _timing_notes(log, inputs, time, metadata["sample_time"])
+    notes = list(table.notes)
+    if table.breaks.any():
+        notes.append(f"Time jumps at {list_rows(table.rows[table.breaks])}, and the model runs on as if it did not.")
 
     can_prime_anew = warmup > 0 and np.isfinite(y[warmup:]).any()
     if horizon is not None and not (horizon >= 1 and can_prime_anew):
@@ -85,8 +93,8 @@ def simulate(
             notes.append(f"The model does not settle by itself, so its free run says little after {own} rows.")
 
     predicted = y.copy()
-    for first in range(warmup, len(log), horizon or len(log)):
-        rows = slice(first - warmup, first + (horizon or len(log)))
+    for first in range(warmup, len(u), horizon or len(u)):
+        rows = slice(first - warmup, first + (horizon or len(u)))
         run = _prime_and_run(runner, u[rows], y[rows], warmup)
         predicted[first : rows.stop] = run[warmup:]
         if first == warmup:
@@ -94,26 +102,16 @@ def simulate(
 
     if not complete.all():
         notes.append(
-            f"An input is empty at {list_rows(log.rows[~complete])}. The model is held, and predicts nothing there."
+            f"An input is empty at {list_rows(table.rows[~complete])}. The model is held, and predicts nothing there."
         )
     for name, signal, low, high in zip(given["labels"], u.T, *trained, strict=True):
         if (outside := (signal < low) | (signal > high)).any():
             notes.append(
-                f"'{name}' is outside the trained range, {low:.4g} to {high:.4g}, at {list_rows(log.rows[outside])}."
+                f"'{name}' is outside the trained range, {low:.4g} to {high:.4g}, at {list_rows(table.rows[outside])}."
             )
     errors = np.ma.masked_invalid((y - predicted)[warmup:])
     rmse = np.sqrt((errors**2).mean(axis=0)).filled(np.nan) if errors.count() else None
     return Simulation(tuple(measured["labels"]), tuple(measured["units"]), predicted, rmse, tuple(notes), horizon)
-
-
-def _measurements(log: Log, outputs: Sequence[ColumnKey], warmup: int) -> Array:
-    """A log need have outputs only in the warm-up."""
-    measured = np.full((len(log), len(outputs)), np.nan)
-    if warmup:
-        measured[:warmup] = log[:warmup].select(outputs)
-    with suppress(InputError):
-        measured[warmup:] = log[warmup:].select(outputs)
-    return measured
 
 
 def _prime_and_run(runner: Runner, u: Array, measured: Array, warmup: int) -> Array:
@@ -178,11 +176,9 @@ def _columns(chosen: Sequence[ColumnKey], signal: dict[str, Any], what: str) -> 
     return chosen or names
 
 
-def _timing_notes(log: Log, inputs: Sequence[ColumnKey], time: ColumnKey | None, fitted: float | None) -> list[str]:
-    timeline = read_timeline(log, inputs, time)
-    notes = []
-    if timeline.breaks.any():
-        notes.append(f"Time jumps at {list_rows(log.rows[timeline.breaks])}, and the model runs on as if it did not.")
-    if fitted and timeline.sample_time and not 0.95 < timeline.sample_time / fitted < 1.05:
-        notes.append(f"The log steps by {timeline.sample_time:g} s, but the model was fitted to steps of {fitted:g} s.")
-    return notes
+def _has_columns(log: Log, keys: Sequence[ColumnKey]) -> bool:
+    try:
+        log.select(keys)
+    except InputError:
+        return False
+    return True

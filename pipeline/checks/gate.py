@@ -88,7 +88,7 @@ def verify(
         raise InputError(f"'{junit}' is not the name of an XML file. End it with .xml.")
     host = user_host_compiler(cc, cflags)
     cross = user_cross_compiler(lowered.target, cross_cc, cross_cflags)
-    inputs = inputs_of_port(lowered.calls["step"].inputs)
+    inputs = inputs_of_port(lowered.calls["step"].inputs, build.model)
     recorded = [] if data is None else [stepped_through(lowered, read_inputs(data, columns, inputs, progress))]
 
     scripts = [build.golden, *recorded, *further_scripts(build, seed)]

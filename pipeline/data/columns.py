@@ -9,8 +9,8 @@ from itertools import combinations
 import numpy as np
 
 from ...codegen import InputError
+from ...runtime.logs.clocks import is_clock, rises_evenly
 from ...runtime.logs.log import Log, plain_name
-from ...runtime.logs.records import is_clock, rises_evenly
 from .recorded import Input, Method
 
 SHORTEST_ABBREVIATION = 3  # letters, as in "pos"
@@ -21,12 +21,10 @@ def chosen_columns(log: Log, listed: Sequence[str], inputs: Sequence[Input]) -> 
     """The position of each input's column. Raises InputError rather than guess against the evidence."""
     if listed:
         return [log.index(key) for key in listed], "as listed"
-    named = [column for wanted in inputs if (column := _namesake(log, wanted.name)) is not None]
+    named = named_columns(log, inputs)
     if len(set(named)) == len(inputs):
         return named, "by name"
-    columns = [column for column in range(len(log.names)) if not is_clock(log, column)]
-    if len(columns) == len(inputs) + 1 and rises_evenly(log, columns[0]):
-        columns = columns[1:]
+    columns = signal_columns(log, len(inputs))
     some_named = {log.names[column].casefold() for column in named} & {wanted.name.casefold() for wanted in inputs}
     if some_named or len(columns) != len(inputs):
         clocks = [f"'{name}'" for column, name in enumerate(log.names) if column not in columns]
@@ -45,6 +43,16 @@ def chosen_columns(log: Log, listed: Sequence[str], inputs: Sequence[Input]) -> 
     return columns, "in order"
 
 
+def named_columns(log: Log, inputs: Sequence[Input]) -> list[int]:
+    return [column for wanted in inputs if (column := _namesake(log, wanted.name)) is not None]
+
+
+def signal_columns(log: Log, wanted: int) -> list[int]:
+    """All but the clocks. A first column that rises evenly is one too, if that leaves the number wanted."""
+    columns = [column for column in range(len(log.names)) if not is_clock(log, column)]
+    return columns[1:] if len(columns) == wanted + 1 and rises_evenly(log, columns[0]) else columns
+
+
 def _namesake(log: Log, name: str) -> int | None:
     """Case and spacing may differ, except that a clock 't' does not stand for an input 'T'."""
     exact = [column for column, heading in enumerate(log.names) if heading == name]
@@ -61,7 +69,7 @@ def _doubt(log: Log, column: int, wanted: Input, inputs: Sequence[Input]) -> str
     """What speaks against this column feeding that input."""
     name = log.names[column]
     unit = plain_name(log.units[column])
-    values = log.values[:, column]
+    values = log.column(column)
     likest = max(inputs, key=lambda other: _likeness(name, other))
     if _likeness(name, likest) > _likeness(name, wanted):
         return f"it is named like the input '{likest.name}'"

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import onnx
 from numpy.typing import ArrayLike
 
 from ...codegen import InputError
 from ...codegen.ir.entries import Signal
 from ...codegen.ir.graph import Array, Interval
 from ...codegen.lir.statements import Port
+from ...codegen.onnx_io.model_file import graph_inputs
 
 Method = Literal["as listed", "by name", "in order"]  # how the columns were chosen
 
@@ -32,6 +35,7 @@ class Input:
     low: float
     high: float
     tensor: str = ""
+    shape: tuple[int, ...] = ()  # the tensor's, unless its elements have labels of their own
 
 
 def inputs_of_signals(signals: Sequence[Signal]) -> list[Input]:
@@ -39,12 +43,20 @@ def inputs_of_signals(signals: Sequence[Signal]) -> list[Input]:
     for signal in signals:
         low, high = signal.range or np.full((2, signal.size), np.nan)
         elements = zip(signal.element_names(), signal.units or [""] * signal.size, low, high, strict=True)
-        inputs += [Input(*element, signal.name) for element in elements]
+        inputs += [Input(*element, signal.name, () if signal.labels else signal.shape) for element in elements]
     return inputs
 
 
-def inputs_of_port(port: Port) -> list[Input]:
-    return [Input(*element) for element in zip(port.names, port.units, port.low, port.high, strict=True)]
+def inputs_of_port(port: Port, model: bytes) -> list[Input]:
+    """A port is flat, so the shapes come from the ONNX `model`. An open dimension is taken as 1."""
+    inputs = [Input(*element) for element in zip(port.names, port.units, port.low, port.high, strict=True)]
+    for tensor in graph_inputs(onnx.load_model_from_string(model)):
+        shape = tuple(dimension.dim_value or 1 for dimension in tensor.type.tensor_type.shape.dim)
+        places = [k for k, element in enumerate(inputs) if element.name.rpartition("[")[0] == tensor.name]
+        if len(places) == math.prod(shape):
+            for place in places:
+                inputs[place] = replace(inputs[place], tensor=tensor.name, shape=shape)
+    return inputs
 
 
 def read_inputs(
@@ -57,12 +69,16 @@ def read_inputs(
 
     from ...runtime.logs.log import read_log  # its libraries are slow to import
     from .columns import chosen_columns
+    from .series import find_window, time_series
 
     log = read_log(data)
-    columns, method = chosen_columns(log, listed, inputs)
-    rows = _complete(log.select([column + 1 for column in columns]), len(inputs))
+    window = find_window(log, listed, inputs)
+    channels = window.channels if window else inputs
+    columns, method = chosen_columns(log, listed, channels)
+    samples, records, notes = time_series(log, columns, in_order=window is not None)
+    rows = _complete(samples, len(channels))
     lines = [f"Taking the columns of '{data}' {method}:"]
-    for column, wanted, values in zip(columns, inputs, rows.T, strict=True):
+    for column, wanted, values in zip(columns, channels, rows.T, strict=True):
         heading = f"column {column + 1} '{_with_unit(log.names[column], log.units[column])}'"
         outside = _fraction_outside(values, wanted)
         if outside > MAX_OUTSIDE[method]:
@@ -73,7 +89,10 @@ def read_inputs(
             )
         note = f" ({100 * outside:.3g}% of its rows are outside the range)" if outside else ""
         lines.append(f"  {heading} -> {_with_unit(wanted.name, wanted.unit)}{note}")
-    progress("\n".join(lines))
+    if window:
+        rows = window.slide(samples, records, log.source)
+        notes.append(f"A window of {window.length} samples, oldest first, slides over them: {len(rows):,} rows.")
+    progress("\n".join([*lines, *notes]))
     return rows
 
 

@@ -4,9 +4,10 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d+\.?|\d*[.,]\d+)([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -36,7 +37,42 @@ class Column:
     heading: str
     values: NDArray[np.float64]
     fault: str = ""
-    holds_dates: bool = False
+    origin: float | None = None  # for dates, the moment that `values` counts from, in seconds
+    clock: int | None = None  # the position of its own time column, where the format names one
+
+
+class Table(NamedTuple):
+    """The columns may differ in length. `rows` numbers the samples of the longest."""
+
+    columns: list[Column]
+    rows: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, columns: list[Column]) -> "Table":
+        """For a format that has no rows of its own."""
+        return cls(columns, np.arange(1, max((len(column.values) for column in columns), default=0) + 1))
+
+
+def numbers(values: ArrayLike) -> NDArray[np.float64]:
+    """A flat copy in float64, with NaN for infinities."""
+    copy = np.array(values, dtype=np.float64).ravel()
+    copy[np.isinf(copy)] = np.nan
+    return copy
+
+
+def column_of(heading: str, values: NDArray[Any]) -> Column:
+    """A column from an array of any type that a binary format may hold."""
+    second = np.timedelta64(1, "s")
+    if values.dtype.kind in "biuf":
+        return Column(heading, numbers(values))
+    if values.dtype.kind == "m":
+        return Column(f"{heading} [s]", values / second)
+    if values.dtype.kind == "M":
+        first = values[np.argmin(np.isnat(values))]
+        return Column(heading, (values - first) / second, origin=float((first - np.datetime64(0, "s")) / second))
+    rows, parser = np.arange(1, len(values) + 1), ColumnParser()
+    parser.add(["" if value is None else str(value).strip() for value in values], rows.tolist())
+    return parser.finish(heading, rows, set())
 
 
 @dataclass
@@ -71,8 +107,8 @@ class ColumnParser:
     def finish(self, heading: str, rows: NDArray[np.int64], file_marks: set[str]) -> Column:
         """`file_marks` holds the decimal marks that the file as a whole is known to use."""
         if self.holds_dates:
-            seconds, fault = _seconds(self.dates, rows)
-            return Column(heading, seconds, fault, holds_dates=True)
+            seconds, origin, fault = _seconds(self.dates, rows)
+            return Column(heading, seconds, fault, origin)
         for mark, example in self.first_with_mark.items():
             known = self.decimal_marks or file_marks or {"."}
             if mark not in self.decimal_marks and known != {mark} and not self.fault:
@@ -80,8 +116,7 @@ class ColumnParser:
                     f"has {example}, where '{mark}' could mark decimals or thousands. "
                     "Save the log with decimal points and no thousands separators."
                 )
-        values = np.concatenate(self.chunks)
-        return Column(heading, np.where(np.isfinite(values), values, np.nan), self.fault)
+        return Column(heading, numbers(np.concatenate(self.chunks)), self.fault)
 
     def _parse(self, cell: str, row: int) -> float:
         if is_number(cell):
@@ -91,8 +126,8 @@ class ColumnParser:
         return _SWITCH.get(cell.casefold(), np.nan)
 
 
-def _seconds(cells: list[str], rows: NDArray[np.int64]) -> tuple[NDArray[np.float64], str]:
-    """Dates or times of day as seconds from the first one, and what is wrong with them, if anything."""
+def _seconds(cells: list[str], rows: NDArray[np.int64]) -> tuple[NDArray[np.float64], float, str]:
+    """Dates or times of day as seconds from the first one, that first one, and what is wrong with them, if anything."""
     import pandas as pd  # slow to load, and most logs have no dates
 
     present = np.array([not is_missing(cell) for cell in cells])
@@ -101,7 +136,7 @@ def _seconds(cells: list[str], rows: NDArray[np.int64]) -> tuple[NDArray[np.floa
     if _CLOCK.fullmatch(first):
         elapsed = pd.to_timedelta(text, errors="coerce").dt.total_seconds().to_numpy()
         midnights = np.cumsum(np.diff(elapsed, prepend=0) < -_SECONDS_PER_DAY / 2)
-        readings = [elapsed - elapsed[0] + _SECONDS_PER_DAY * midnights]
+        readings = [(elapsed - elapsed[0] + _SECONDS_PER_DAY * midnights, elapsed[0])]
     else:
         with warnings.catch_warnings(action="ignore"):
             if re.match(r"\d{4}-\d", first):
@@ -109,19 +144,20 @@ def _seconds(cells: list[str], rows: NDArray[np.int64]) -> tuple[NDArray[np.floa
             else:
                 orders = [False] if first[:4].isdigit() else [False, True]
                 dates = [pd.to_datetime(text, errors="coerce", utc=True, dayfirst=order) for order in orders]
-        readings = [(date - date.iloc[0]).dt.total_seconds().to_numpy() for date in dates]
+        readings = [((date - date.iloc[0]).dt.total_seconds().to_numpy(), date.iloc[0].value / 1e9) for date in dates]
     # Swapping day and month cannot turn a jump into a log that runs on through midnight.
-    seamless = [reading for reading in readings if (np.abs(np.diff(reading)) < _SECONDS_PER_DAY / 2).all()]
-    readings = sorted(seamless or readings, key=lambda reading: int(np.isnan(reading).sum()))
+    seamless = [reading for reading in readings if (np.abs(np.diff(reading[0])) < _SECONDS_PER_DAY / 2).all()]
+    readings = sorted(seamless or readings, key=lambda reading: int(np.isnan(reading[0]).sum()))
+    (best, origin), (other, _) = readings[0], readings[-1]
     seconds = np.full(len(cells), np.nan)
-    seconds[present] = readings[0]
+    seconds[present] = best
 
     def cite(wrong: NDArray[np.bool_]) -> str:
         return f"has '{text.iloc[int(wrong.argmax())][:40]}' in row {rows[present][wrong.argmax()]}"
 
     remedy = "Write dates as 2024-12-31 23:59:59."
-    if np.isnan(readings[0]).any():
-        return seconds, f"{cite(np.isnan(readings[0]))}, which is not a date like the others. {remedy}"
-    if not np.isnan(readings[-1]).any() and (readings[0] != readings[-1]).any():
-        return seconds, f"{cite(readings[0] != readings[-1])}, where day and month could be either way round. {remedy}"
-    return seconds, ""
+    if np.isnan(best).any():
+        return seconds, origin, f"{cite(np.isnan(best))}, which is not a date like the others. {remedy}"
+    if not np.isnan(other).any() and (best != other).any():
+        return seconds, origin, f"{cite(best != other)}, where day and month could be either way round. {remedy}"
+    return seconds, origin, ""

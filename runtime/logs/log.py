@@ -1,12 +1,14 @@
 """Measured logs, as people save them."""
 
 import csv
+import difflib
 import io
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +16,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from ...codegen import InputError
 from ..atomic_write import write_whole
-from .formats import read_matlab, read_text, read_workbook
+from .cells import Column, Table, numbers
+from .formats import read_table
 
 ColumnKey = str | int
 
+_LISTED_COLUMNS = 40
 _NAME_AND_UNIT = re.compile(r"(.+?)\s*[(\[]([^()\[\]]*)[)\]]")
 
 
@@ -31,27 +35,34 @@ class Log:
     source: str
     names: tuple[str, ...]
     units: tuple[str, ...]
-    values: NDArray[np.float64]
+    columns: tuple[Column, ...]  # each at its own length
     rows: NDArray[np.int64]  # each sample's row in the file, for messages
-    faults: tuple[str, ...]  # why each column cannot be used; empty for a sound one
-    date_columns: tuple[int, ...] = ()
 
     @classmethod
     def from_columns(cls, columns: dict[str, ArrayLike], source: str = "log") -> "Log":
         """A log from arrays of one length, keyed by headings such as "alpha [deg]"."""
-        arrays = [np.asarray(column, dtype=np.float64).ravel() for column in columns.values()]
+        arrays = [numbers(column) for column in columns.values()]
         if len({len(array) for array in arrays}) != 1:
             raise InputError(f"The columns of {source} have lengths {[len(a) for a in arrays]}. Make them equal.")
-        names, units = _names_and_units(list(columns))
-        values = np.column_stack(arrays)
-        values[np.isinf(values)] = np.nan
-        return cls(source, names, units, values, np.arange(1, len(values) + 1), ("",) * len(names))
+        return _log_of(source, Table.of(list(map(Column, columns, arrays))))
 
     def __len__(self) -> int:
-        return len(self.values)
+        return len(self.rows)
 
     def __getitem__(self, samples: slice) -> "Log":
-        return replace(self, values=self.values[samples], rows=self.rows[samples])
+        columns = tuple(replace(column, values=column.values[samples]) for column in self.columns)
+        return replace(self, columns=columns, rows=self.rows[samples])
+
+    @cached_property
+    def values(self) -> NDArray[np.float64]:
+        return np.column_stack([self.column(index) for index in range(len(self.names))])
+
+    def column(self, index: int) -> NDArray[np.float64]:
+        """The values at this position, with empty cells after the end of a short column."""
+        values = self.columns[index].values
+        return (
+            values if len(values) == len(self) else np.pad(values, (0, len(self) - len(values)), constant_values=np.nan)
+        )
 
     def index(self, key: ColumnKey) -> int:
         """The position of a column given by name (with or without its unit, in any case) or by number from 1."""
@@ -70,17 +81,24 @@ class Log:
                     return matches[0]
         if text.isdecimal() and 1 <= int(text) <= len(self.names):
             return int(text) - 1
-        listing = ", ".join(f"{number} '{name}'" for number, name in enumerate(self.names, start=1))
-        raise InputError(f"'{self.source}' has no column '{text}'. Give one of these names or numbers: {listing}.")
+        offered, remedy = list(self.names), "Give one of these names or numbers"
+        if len(offered) > _LISTED_COLUMNS:
+            offered = difflib.get_close_matches(text, offered, n=_LISTED_COLUMNS // 4, cutoff=0)
+            remedy = f"Of its {len(self.names):,} columns, the nearest in name are"
+        listing = ", ".join(f"{number} '{name}'" for number, name in enumerate(self.names, start=1) if name in offered)
+        raise InputError(f"'{self.source}' has no column '{text}'. {remedy}: {listing}.")
+
+    def usable(self, key: ColumnKey) -> int:
+        """The position of a column, which must hold numbers."""
+        index = self.index(key)
+        column = self.columns[index]
+        if fault := column.fault or ("has no values. Choose another column." if np.isnan(column.values).all() else ""):
+            raise InputError(f"Column '{self.names[index]}' of '{self.source}' {fault}")
+        return index
 
     def select(self, keys: Sequence[ColumnKey]) -> NDArray[np.float64]:
         """The chosen columns side by side, with NaN for empty cells."""
-        indices = [self.index(key) for key in keys]
-        for index in indices:
-            empty = "has no values. Choose another column." if np.isnan(self.values[:, index]).all() else ""
-            if fault := self.faults[index] or empty:
-                raise InputError(f"Column '{self.names[index]}' of '{self.source}' {fault}")
-        return self.values[:, indices]
+        return np.array([self.column(self.usable(key)) for key in keys]).reshape(len(keys), len(self)).T
 
     def check_units(self, keys: Sequence[ColumnKey], expected: Sequence[str]) -> None:
         """Raise if a column states another unit than the one expected. A missing unit matches any."""
@@ -93,24 +111,19 @@ class Log:
 
 
 def read_log(path: str | Path, *, sheet: str | None = None) -> Log:
-    """Read a delimited text table, an .xlsx workbook or a MAT-file. Unnamed columns become column1, column2..."""
+    """Read a log in any format that docs/logs.md lists. Unnamed columns become column1, column2..."""
     path = Path(path)
-    suffix = path.suffix.lower()
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no file '{path}'. Check the path of the log.")
     try:
-        if suffix == ".mat":
-            columns, rows = read_matlab(path)
-        elif suffix in (".xlsx", ".xlsm"):
-            columns, rows = read_workbook(path, sheet)
-        else:
-            columns, rows = read_text(path)
+        return _log_of(str(path), read_table(path, sheet))
     except OSError as error:
         raise InputError(f"Cannot read '{path}': {error.strerror}. Check the file's permissions.") from error
-    names, units = _names_and_units([column.heading for column in columns])
-    values = np.column_stack([column.values for column in columns])
-    dates = tuple(index for index, column in enumerate(columns) if column.holds_dates)
-    return Log(str(path), names, units, values, rows, tuple(column.fault for column in columns), dates)
+
+
+def _log_of(source: str, table: Table) -> Log:
+    names, units = _names_and_units([column.heading for column in table.columns])
+    return Log(source, names, units, tuple(table.columns), table.rows)
 
 
 def write_log(path: str | Path, names: Sequence[str], values: ArrayLike) -> None:
@@ -131,6 +144,11 @@ def _names_and_units(headings: list[str]) -> tuple[tuple[str, ...], tuple[str, .
     parts = [part if uses[part[0]] == 1 else (text, "") for part, text in zip(parts, headings, strict=True)]
     names = tuple(name or f"column{number}" for number, (name, _) in enumerate(parts, start=1))
     return names, tuple(unit.strip() for _, unit in parts)
+
+
+def list_rows(rows: NDArray[np.int64], most: int = 3) -> str:
+    more = f" and {len(rows) - most:,} more" if len(rows) > most else ""
+    return f"row{'s' if len(rows) > 1 else ''} {', '.join(map(str, rows[:most]))}{more}"
 
 
 def plain_name(name: str) -> str:

@@ -6,8 +6,10 @@ from onnx.helper import make_node
 from support import mlp, model_of
 
 from trimtab.codegen import InputError
+from trimtab.codegen.ir.entries import Signal
 from trimtab.pipeline import Options, compile_model, verify
-from trimtab.pipeline.data.recorded import Input, read_inputs
+from trimtab.pipeline.data import series
+from trimtab.pipeline.data.recorded import Input, inputs_of_signals, read_inputs
 from trimtab.pipeline.frontend import prepare
 from trimtab.runtime import write_log
 
@@ -59,7 +61,7 @@ def test_an_ordinary_log_is_read_and_its_columns_are_told(log, inputs, headings,
         (NAMED, "v [m/s],theta [rad]", [SPEED, ANGLE], "it is in m/s"),
         (BARE, "x2,x1", [SPEED, ANGLE], "numbered the other way"),
         (BARE, "time_ms,a", [10 * ROW, ANGLE], "'time_ms' is a clock"),
-        (BARE, "Zeit,a", [0.01 * ROW, ANGLE], "rises evenly"),
+        (BARE, "Laufweg,a", [0.01 * ROW, ANGLE], "rises evenly"),
         ([Input("T", "", 0, 300)], "t,a,b", [ROW, ANGLE, SPEED], "'t' is a clock"),
         (RANGED, "speed,angle", [SPEED, ANGLE], r"outside the range of the input 'x\[0\]'"),
         (BOTH, "angle,speed", [np.degrees(ANGLE), SPEED], "outside the range of the input 'angle'"),
@@ -103,3 +105,50 @@ def test_compile_and_verify_tell_the_columns(log, tmp_path):
     assert sum("column 2 'b' -> x[1]" in line for line in told) == 2
     with pytest.raises(InputError, match="outside the range"):
         verify(tmp_path / "out", data=log("b,a", SPEED, ANGLE))
+
+
+def tensor(name, *shape):
+    return inputs_of_signals([Signal(name, shape, "input")])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "listed", "first_row"),
+    [
+        (tensor("x", 1, 3, 2), (), np.c_[ANGLE, SPEED][:3].ravel()),
+        (tensor("x", 1, 2, 3), (), [*ANGLE[:3], *SPEED[:3]]),
+        (tensor("x", 1, 3, 1) + tensor("v", 1, 1), (), [*ANGLE[:3], SPEED[2]]),
+        (tensor("x", 1, 3), ["b"], SPEED[:3]),
+    ],
+)
+def test_a_window_slides_over_a_time_series_but_not_over_its_gaps(log, inputs, listed, first_row):
+    rows = read_inputs(log("time,a,b", ROW + 9 * (ROW > 50), ANGLE, SPEED), listed, inputs, str)
+    np.testing.assert_allclose(rows[0], first_row)
+    assert len(rows) == 100 - 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [(tensor("x", 1, 2, 2), "which axis"), (tensor("x", 1, 200, 2), "longer log"), (tensor("x", 1, 6), "not clear")],
+)
+def test_a_window_is_not_guessed(log, inputs, message):
+    with pytest.raises(InputError, match=message):
+        read_inputs(log("a,b", ANGLE, SPEED), (), inputs, str)
+
+
+def test_skipping_windows_keeps_the_extremes(log, monkeypatch):
+    monkeypatch.setattr(series, "MOST_CELLS", 50)
+    rows = read_inputs(log("a", np.where(ROW == 41, 9, ANGLE)), (), tensor("x", 1, 5, 1), str)
+    assert len(rows) < 30 and rows.max(axis=0).tolist() == [9] * 5
+
+
+def test_compile_and_verify_slide_a_window(log, tmp_path):
+    model = model_of([make_node("ReduceMean", ["x"], ["y"], axes=[1], keepdims=0)], {"x": [1, 20, 2]})
+    path, told = log("a,b", ANGLE, SPEED), []
+    compile_model(model, tmp_path / "build", data=path, target="generic", progress=told.append)
+    verify(tmp_path / "build", data=path, progress=told.append)
+    assert sum("81 rows" in line for line in told) == 2
+
+
+def test_interleaved_rows_are_paired_by_time(log):
+    path = log("time [s],angle,speed", ROW // 2, np.where(ROW % 2, np.nan, ANGLE), np.where(ROW % 2, SPEED, np.nan))
+    np.testing.assert_allclose(read_inputs(path, (), NAMED, str), np.c_[ANGLE[::2], SPEED[1::2]])

@@ -9,8 +9,9 @@ import pytest
 from scipy.io import savemat
 
 from trimtab.codegen import InputError
-from trimtab.runtime.logs.log import Log, read_log, write_log
-from trimtab.runtime.logs.records import read_timeline, split_records
+from trimtab.runtime.logs import text as text_files
+from trimtab.runtime.logs.alignment import align
+from trimtab.runtime.logs.log import read_log, write_log
 
 SHARED_LOGS = Path(__file__).parents[3] / "shared" / "logs"
 CLEAN = "time (s),heater [%],temp\n0,10.5,-2\n0.5,20,1250\n1,30.25,0.004\n"
@@ -50,6 +51,29 @@ def test_every_spelling_gives_the_same_log(read, text):
     assert log.select([1, 2, 3]).tolist() == VALUES
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+def test_windows_encodings_keep_names_and_units(read, encoding):
+    log = read(CLEAN.replace("temp", "Kühler [°C]").replace("%", "€"), encoding)
+    assert (log.names[2], log.units[1:], log.values.tolist()) == ("Kühler", ("€", "°C"), VALUES)
+
+
+@pytest.mark.parametrize("separator", [",", ";", " "])
+@pytest.mark.parametrize("oddity", ["", "\n", "# paused\n", "2024-01-01|ok||1\n", '2024-01-01|"a\nb"|2|ERR\n'])
+def test_a_long_file_reads_as_a_short_one_does(read, monkeypatch, separator, oddity):
+    lines = [f"2024-01-01T00:{k // 60:02}:{k % 60:02}|ok|{k / 7!r}|{-k * 1e-9!r}\n" for k in range(900)]
+    lines.insert(700, oddity)
+    table = "when|mode|u|y\n" + "".join(lines)
+    table = table.replace("|", separator).replace(".", "," if separator == ";" else ".")
+    short = read(table)
+    monkeypatch.setattr(text_files, "_FIRST_BLOCK", 2000)
+    monkeypatch.setattr(text_files, "_BLOCK", 2000)
+    long = read(table)
+    sound = [k + 1 for k, column in enumerate(short.columns) if not column.fault]
+    np.testing.assert_allclose(long.select(sound), short.select(sound), rtol=1e-14)
+    np.testing.assert_array_equal(long.rows, short.rows)
+    assert [column.fault for column in long.columns] == [column.fault for column in short.columns]
+
+
 def test_columns_by_name_or_number(read):
     log = read(CLEAN)
     assert [log.index(key) for key in ("heater", "Heater (%)", "2", 2, " TEMP")] == [1, 1, 1, 1, 2]
@@ -81,9 +105,9 @@ def test_doubtful_files_are_explained(read, text, message):
 
 
 def test_unreadable_files_are_explained(read, tmp_path):
-    with pytest.raises(InputError, match="UTF-8"):
-        read(CLEAN, "utf-16")
-    for name in ("bad.mat", "bad.xlsx"):
+    with pytest.raises(InputError, match="not text"):
+        read("\x01\0\0\0" * 9)
+    for name in ("bad.mat", "bad.xlsx", "bad.ulg", "bad.tdms", "bad.parquet"):
         (tmp_path / name).write_text(CLEAN)
         with pytest.raises(InputError, match="not a readable"):
             read_log(tmp_path / name)
@@ -119,28 +143,8 @@ def test_workbook_with_a_title_dates_and_two_sheets(tmp_path):
 @pytest.mark.parametrize("style", ["%Y-%m-%dT%H:%M:%SZ", "%d.%m.%Y %H:%M:%S", "%m/%d/%Y %I:%M:%S %p", "%H:%M:%S"])
 def test_dates_run_through_midnight(read, style):
     stamps = [datetime(2024, 1, 2, 23, 59, 56) + timedelta(seconds=2 * k) for k in range(5)]
-    timeline = read_timeline(read("when,u\n" + "".join(f"{stamp:{style}},1\n" for stamp in stamps)), ["u"])
+    timeline = align(read("when,u\n" + "".join(f"{stamp:{style}},1\n" for stamp in stamps)), ["u"])
     assert (timeline.sample_time, timeline.notes) == (2, ())
-
-
-def test_gaps_and_empty_cells_split_the_record_but_jitter_does_not():
-    time = np.delete(np.arange(41.0), 10) * 100
-    time[30] += 60
-    y = np.where(np.arange(40) == 20, np.nan, 1.0)
-    records, timeline = split_records(Log.from_columns({"time [ms]": time, "y": y}), ["y"])
-    assert records == [slice(0, 10), slice(10, 20), slice(21, 40)]
-    assert timeline.sample_time == pytest.approx(0.1)
-    assert "jumps at row 11" in timeline.notes[0]
-    assert "empty at row 21" in timeline.notes[1]
-
-
-def test_a_wrapping_counter_is_one_record_and_a_falling_clock_is_refused():
-    records, timeline = split_records(Log.from_columns({"millis": np.arange(60) % 10, "y": np.ones(60)}), ["y"])
-    assert (records, "wraps" in timeline.notes[0]) == ([slice(0, 60)], True)
-    falling = Log.from_columns({"time": -np.arange(9), "y": np.ones(9)})
-    with pytest.raises(InputError, match="oldest first"):
-        split_records(falling, ["y"])
-    assert split_records(falling, ["y"], time="none")[0] == [slice(0, 9)]
 
 
 def test_written_names_stay_text(tmp_path):
@@ -148,7 +152,7 @@ def test_written_names_stay_text(tmp_path):
     assert list(csv.reader((tmp_path / "out.csv").read_text().splitlines())) == [["'=1+1", 'a,"b"'], ["1.5", ""]]
 
 
-def test_memory_grows_with_the_numbers_not_the_text(tmp_path):
+def test_memory_does_not_grow_with_a_string_for_each_cell(tmp_path):
     def peak(rows):
         (tmp_path / "long.csv").write_text("u,y\n" + "0.123456789,9.87654321\n" * rows)
         tracemalloc.start()
@@ -157,7 +161,8 @@ def test_memory_grows_with_the_numbers_not_the_text(tmp_path):
         tracemalloc.stop()
         return used
 
-    assert (peak(100_000) - peak(50_000)) / 50_000 < 100
+    peak(50_000)  # loads the libraries
+    assert (peak(300_000) - peak(200_000)) / 100_000 < 100
 
 
 @pytest.mark.skipif(not SHARED_LOGS.is_dir(), reason="the public logs are not beside the checkout")
@@ -165,4 +170,4 @@ def test_public_logs_load_in_full():
     for entry in csv.DictReader((SHARED_LOGS / "index.csv").read_text().splitlines()):
         log = read_log(SHARED_LOGS / entry["file"])
         assert len(log) == int(entry["rows"])
-        assert split_records(log, [2])[0] == [slice(0, len(log))]
+        assert align(log, [2]).records == [slice(0, len(log))]

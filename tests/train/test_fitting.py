@@ -120,10 +120,21 @@ def test_simulate_speaks_of_gaps_and_of_extrapolation(saved):
     u, y = valve(1)[0].values.T.copy()
     u[[99, 199]] = np.nan, 140
     run = simulate(
-        saved, Log.from_columns({"time": np.arange(400) + 9 * (np.arange(400) >= 299), "in": u, "y": y}), inputs=["in"]
+        saved,
+        Log.from_columns({"time [s]": np.arange(400) + 9 * (np.arange(400) >= 299), "in": u, "y": y}),
+        inputs=["in"],
     )
     assert np.flatnonzero(np.isnan(run.predicted)).tolist() == [99]
     assert [row in note for row, note in zip(("row 300", "row 100", "row 200"), run.notes, strict=True)] == [True] * 3
+
+
+def test_simulate_puts_interleaved_rows_on_a_grid(saved):
+    log, _ = valve(1)
+    u, y = np.full((2, 2 * len(log)), np.nan)
+    u[::2], y[1::2] = log.values.T
+    run = simulate(saved, Log.from_columns({"time [s]": np.arange(len(u)) // 2, "<b>u": u, "y": y}))
+    np.testing.assert_allclose(run.predicted, simulate(saved, log).predicted)
+    assert "resampled" in run.notes[0]
 
 
 def test_the_report_keeps_names_as_text(result, tmp_path):

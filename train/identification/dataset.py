@@ -1,4 +1,4 @@
-"""The signals that a model is fitted to: checked, cut at gaps and standardised."""
+"""The signals that a model is fitted to: checked, put on one grid, cut at gaps and standardised."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...codegen import InputError
+from ...runtime.logs.alignment import SAME_RATE, Aligned, align
 from ...runtime.logs.log import ColumnKey, Log
-from ...runtime.logs.records import split_records
+from ...runtime.logs.timeline import LONGEST_STRETCH
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.int64]
@@ -74,7 +75,7 @@ def gather(
     time: ColumnKey | None = None,
     sample_time: float | None = None,
 ) -> Dataset:
-    """Join the usable records of `logs`. Names and units come from the first log."""
+    """Join the usable records of `logs`, at `sample_time` if that is given. Names and units come from the first log."""
     if not (logs and inputs and outputs):
         raise InputError("A fit needs a log, an input and an output. Name the columns with --inputs and --outputs.")
     if sample_time is not None and not 0 < sample_time < np.inf:
@@ -87,19 +88,17 @@ def gather(
         if columns.count(column) > 1:
             raise InputError(f"Column '{name}' is listed twice among the inputs and outputs. List it once.")
 
-    blocks: list[Array] = []
-    notes: list[str] = []
-    sample_times: list[tuple[float, str]] = []
     for log in logs:
         log.check_units(keys, units)
-        records, timeline = split_records(log, keys, time)
-        values = log.select(keys)
-        blocks += [values[record] for record in records if _length(record) >= SHORTEST_RECORD]
-        notes += timeline.notes
+    tables = _at_one_rate(logs, inputs, outputs, time, sample_time)
+    blocks: list[Array] = []
+    notes: list[str] = []
+    for log, table in zip(logs, tables, strict=True):
+        records = table.records
+        blocks += [table.values[record] for record in records if _length(record) >= SHORTEST_RECORD]
+        notes += [*table.notes, *(f"{gap}; the record is split there." for gap in table.gaps)]
         if dropped := sum(_length(record) for record in records if _length(record) < SHORTEST_RECORD):
             notes.append(f"{dropped} rows of '{log.source}' are left out, in stretches under {SHORTEST_RECORD} rows.")
-        if timeline.sample_time is not None:
-            sample_times.append((timeline.sample_time, log.source))
 
     sources = ", ".join(f"'{log.source}'" for log in logs)
     stops = np.cumsum([0, *map(len, blocks)]).tolist()
@@ -108,9 +107,6 @@ def gather(
             f"Too few rows: {sources} has {stops[-1]} usable rows of {', '.join(names)}, and a fit needs at least "
             f"{FEWEST_ROWS}. {' '.join([*notes, 'Record a longer log.'])}"
         )
-    if sample_times and max(sample_times)[0] > 1.05 * min(sample_times)[0]:
-        listing = ", ".join(f"{step:g} s in '{source}'" for step, source in sample_times)
-        raise InputError(f"The logs have different sample times: {listing}. Resample them to one rate.")
     values = np.concatenate(blocks)
     for name, signal in zip(names, values.T, strict=True):
         if np.ptp(signal) == 0:
@@ -130,9 +126,31 @@ def gather(
         _signals(names[:split], units[:split], values[:, :split]),
         measured,
         tuple(map(slice, stops[:-1], stops[1:])),
-        sample_time or (sample_times[0][0] if sample_times else None),
+        next((table.sample_time for table in tables if table.sample_time), None),
         tuple(notes),
     )
+
+
+def _at_one_rate(
+    logs: Sequence[Log],
+    inputs: Sequence[ColumnKey],
+    outputs: Sequence[ColumnKey],
+    time: ColumnKey | None,
+    sample_time: float | None,
+) -> list[Aligned]:
+    """Logs that differ in sample time are brought to the slowest."""
+    tables = [align(log, inputs, outputs, time, sample_time) for log in logs]
+    steps = {log.source: table.sample_time for log, table in zip(logs, tables, strict=True) if table.sample_time}
+    known = [table.sample_time for table in tables if table.sample_time]
+    if not known or max(known) < (1 + SAME_RATE) * min(known):
+        return tables
+    if max(known) > LONGEST_STRETCH * min(known):
+        listing = ", ".join(f"{step:g} s in '{source}'" for source, step in steps.items())
+        raise InputError(
+            f"The logs have very different sample times: {listing}. Check the units of their time columns, or choose "
+            "one rate with --sample-time."
+        )
+    return [align(log, inputs, outputs, time, max(known)) for log in logs]
 
 
 def _length(record: slice) -> int:
