@@ -9,8 +9,9 @@ import numpy as np
 from ...codegen import InputError
 from .clocks import Array, Clock, clocks_of
 from .log import ColumnKey, Log, list_rows
-from .outliers import confirmed, patched, suspects
+from .outliers import confirmed
 from .resampling import FILTERED_FROM, Instants, held, interpolated
+from .spikes import patched, suspects
 from .timeline import LONGEST_STRETCH, Indices, Mask, Timeline, complete_rows, read_timeline
 
 SAME_RATE = 0.01  # sample times this close, as a fraction, count as one
@@ -170,7 +171,7 @@ def _without_outliers(log: Log, signals: list[_Signal], step: float) -> tuple[li
     mended = [replace(signal, values=patched(signal.values, mask)) for signal, mask in zip(signals, masks, strict=True)]
     if _is_on_grid(signals, step):
         grid = _instants(signals[0].timeline)
-        raw, clean = (np.column_stack([signal.values for signal in version]) for version in (signals, mended))
+        raw, clean = (np.array([signal.values for signal in version]).T for version in (signals, mended))
         breaks = grid.breaks
     else:
         grid = _grid(signals, step)

@@ -5,15 +5,12 @@ rows then decides: a real input moves the outputs, and a real output was moved b
 """
 
 import numpy as np
-from scipy import ndimage
 
 from .clocks import Array
+from .spikes import Runs, running_median, thinned
 from .timeline import Indices, Mask, complete_rows
 
-_WINDOW = 7  # the running median passes steps, and removes runs of up to three samples
-_NOISE_FACTOR = 6  # times the median second difference, which is ten standard deviations of white noise
-_SMALLEST_SPIKE = 0.02  # of the signal's span
-_MOST_SUSPECTS = 0.1  # of the samples; any more are the signal itself
+_FEWEST_ROWS = 30
 _INPUT_LAGS = 32
 _OUTPUT_LAGS = 8
 _LONGEST_DELAY = 64
@@ -22,126 +19,34 @@ _FAR_SPANS = 100
 _SATURATION = 20  # an actuator's limit may shrink the response to a real pulse by up to this factor
 
 
-def suspects(values: Array, is_input: bool) -> Mask:
-    """The samples of one signal that leave its course abruptly, and come back at once. Empty cells are passed over."""
-    filled = np.isfinite(values)
-    found = np.zeros(len(values), dtype=bool)
-    signal = values[filled]
-    if len(signal) > 2 * _WINDOW:
-        baseline = _running_median(signal)
-        codes = _error_codes(signal, baseline, spans=20 if is_input else 1)
-        if codes.any():
-            signal = patched(signal, codes)
-            baseline = _running_median(signal)
-        found[filled] = codes | _spikes(signal, baseline, is_input)
-    return found
-
-
-def patched(values: Array, suspect: Mask) -> Array:
-    """The signal with its suspects interpolated over."""
-    if not suspect.any():
-        return values
-    sound = np.flatnonzero(np.isfinite(values) & ~suspect)
-    result = values.copy()
-    result[suspect] = np.interp(np.flatnonzero(suspect), sound, values[sound])
-    return result
-
-
 def confirmed(raw: Array, clean: Array, breaks: Mask, inputs: int) -> Mask:
-    """Which of the cells in which `raw` differs from `clean` are wild. Both are on one grid, with the inputs first."""
+    """Which of the cells in which `raw` differs from `clean` are wild.
+
+    Both are on one grid, with the inputs first. They are overwritten, to spare memory.
+    """
     complete = complete_rows(clean)
     suspect = (raw != clean) & complete[:, None]
-    wild = np.zeros(raw.shape, dtype=bool)
-    if not suspect.any() or inputs == raw.shape[1] or complete.sum() < 4 * _WINDOW:
+    wild = np.zeros(raw.shape, dtype=bool, order="F")
+    if not suspect.any() or complete.sum() < _FEWEST_ROWS:
         return wild
-    mean, deviation = clean[complete].mean(axis=0), clean[complete].std(axis=0)
-    raw, clean = ((values - mean) / np.where(deviation > 0, deviation, 1) for values in (raw, clean))
+    sample = clean[thinned(np.flatnonzero(complete))]
+    for values in raw, clean:
+        values -= sample.mean(axis=0)
+        values /= np.where(np.ptp(sample, axis=0) > 0, sample.std(axis=0), 1)
     model = _Arx(clean, suspect.any(axis=1), breaks | ~complete | np.append(True, ~complete[:-1]), inputs)
 
     for column in range(inputs, raw.shape[1]):
-        runs, firsts = _runs(suspect[:, column])
-        wild[:, column] = _spread(_unexplained(model, column, firsts, raw), runs)
-    outputs_patched = np.where(wild, clean, raw)
+        if runs := Runs(suspect[:, column]):
+            wild[:, column] = runs.where(_unexplained(model, column, runs.firsts, raw))
+    np.copyto(raw, clean, where=wild)
     for column in range(inputs):
-        runs, firsts = _runs(suspect[:, column])
-        if len(firsts):
-            lengths = np.bincount(runs)[1:]
-            area = np.bincount(runs, np.where(suspect[:, column], np.abs(raw - clean)[:, column], 0))[1:]
-            sizes = area * np.minimum(model.lags, lengths) / lengths
-            wild[:, column] = _spread(_unanswered(model, column, firsts, sizes, outputs_patched), runs)
-    _spare_echoes(wild, np.where(wild, clean, raw)[:, :inputs])
+        if runs := Runs(suspect[:, column]):
+            heights = np.abs(raw[runs.cells, column] - clean[runs.cells, column])
+            areas = runs.reduce(np.add, heights) * np.minimum(model.lags / runs.lengths, 1)
+            wild[:, column] = runs.where(_unanswered(model, column, runs.firsts, areas, raw))
+    np.copyto(raw, clean, where=wild)
+    _spare_echoes(wild, raw[:, :inputs])
     return wild
-
-
-def _running_median(signal: Array) -> Array:
-    return np.asarray(ndimage.median_filter(signal, _WINDOW, mode="mirror"))
-
-
-def _error_codes(signal: Array, baseline: Array, spans: float) -> Mask:
-    """Runs of one value that lies this many spans beyond all the others."""
-    codes = np.zeros(len(signal), dtype=bool)
-    for extreme in sorted((baseline.min(), baseline.max()), key=lambda value: -abs(value - baseline.mean())):
-        rest = baseline[baseline != extreme]
-        if len(rest) > 0.75 * len(signal) and 0 < spans * np.ptp(rest) < np.abs(rest - extreme).min():
-            codes |= signal == extreme
-            baseline = rest
-    return codes
-
-
-def _spikes(signal: Array, baseline: Array, is_input: bool) -> Mask:
-    """An input may do anything within its range, so only what lies a whole span beyond that is suspect."""
-    sample = signal[:: 1 + len(signal) // 100_000]
-    low, high = np.quantile(sample, [_MOST_SUSPECTS, 1 - _MOST_SUSPECTS])
-    low, high = min(low, baseline.min()), max(high, baseline.max())
-    if is_input and low == high and len(pulses := signal[signal != low]):  # it rests, but for pulses
-        typical = np.quantile(pulses, 0.5, method="nearest")
-        low, high = min(low, typical), max(high, typical)
-    span = high - low
-    spikes: Mask = (signal < low - span) | (signal > high + span)
-    height = np.abs(signal - baseline)
-    if span == 0 or not (spikes.any() if is_input else height.max() > _SMALLEST_SPIKE * span):
-        return np.zeros(len(signal), dtype=bool)
-
-    moves = np.abs(np.diff(baseline))
-    quantum = np.min(moves, where=moves > 0, initial=span)
-    noise = _NOISE_FACTOR * np.median(np.abs(np.diff(signal, 2)))
-    habit = 3 * np.quantile(
-        np.where(height < span / 4, height, 0), 0.99
-    )  # small spikes that keep coming belong to the signal
-    floor = float(max(noise, habit, _SMALLEST_SPIKE * span))
-    spikes &= height > 3 * quantum
-    if not is_input and height.max() > floor:
-        spikes |= (height > max(floor, 3 * quantum)) & (2 * height > ndimage.maximum_filter1d(height, _WINDOW))
-    if spikes.mean() > _MOST_SUSPECTS:
-        return np.zeros(len(signal), dtype=bool)
-    # One that turns out to be real counts against its neighbours.
-    while spikes.any() and ((isolated := _isolated(signal, spikes, floor)) != spikes).any():
-        spikes = isolated
-    return spikes
-
-
-def _isolated(signal: Array, spikes: Mask, floor: float) -> Mask:
-    """A real transient has a tail, or neighbours that move nearly as fast."""
-    smooth = patched(signal, spikes)
-    runs, firsts = _runs(spikes)
-    lasts = firsts + np.bincount(runs)[1:] - 1
-    peak = np.maximum.reduceat(np.abs(signal - smooth), firsts)
-    before = smooth.take(firsts[:, None] + np.arange(-5, 0), mode="clip")
-    after = smooth.take(lasts[:, None] + np.arange(1, 6), mode="clip")
-    pace = np.abs(np.diff(np.hstack([before, after]))).max(axis=1)
-    tail = np.abs(after[:, 0] - np.median(smooth.take(lasts[:, None] + np.arange(-2, 5), mode="clip"), axis=1))
-    return _spread((peak > 3 * pace) & (tail < np.maximum(floor, 0.05 * peak)), runs)
-
-
-def _spread(verdicts: Mask, runs: Indices) -> Mask:
-    """From one for each run to one for each cell."""
-    return np.asarray(np.append(False, verdicts)[runs])
-
-
-def _runs(mask: Mask) -> tuple[Indices, Indices]:
-    """Each true cell's run, numbered from 1 and with 0 elsewhere; and where each run starts."""
-    starts = mask & ~np.append(False, mask[:-1])
-    return np.cumsum(starts) * mask, np.flatnonzero(starts)
 
 
 class _Arx:
@@ -222,7 +127,7 @@ def _unanswered(model: _Arx, column: int, rows: Indices, sizes: Array, outputs: 
     if not len(model.training):
         return np.zeros(len(rows), dtype=bool)
     signal = model.clean[:, column]
-    moves = np.abs(np.diff(signal))
+    moves = np.abs(thinned(np.diff(signal)))
     sure = model.sure_drift(column)
     remaining = np.searchsorted(model.record_start, rows, side="right") - 1 - rows
     expected = sizes[:, None] * sure[np.minimum(remaining, model.lags)]
@@ -243,15 +148,17 @@ def _unanswered(model: _Arx, column: int, rows: Indices, sizes: Array, outputs: 
 
 def _spare_echoes(wild: Mask, inputs: Array) -> None:
     """Clear the outputs' spikes that follow most pulses of an input at one delay, which the model may not have seen."""
-    for column in inputs.shape[1] + np.flatnonzero(wild[:, inputs.shape[1] :].any(axis=0)):
-        runs, firsts = _runs(wild[:, column])
-        for signal in np.nan_to_num(inputs).T:
-            baseline = _running_median(signal)
-            pulses = _runs(np.abs(signal - baseline) > np.ptp(signal) / 4)[1]
-            if not 0 < len(pulses) <= 2 * len(firsts):
-                continue
-            # A pulse in the same row is a controller's answer to the spike, unless the input does nothing else.
-            for delay in range(int(np.ptp(baseline) > 0), _LONGEST_DELAY):
-                echoes = np.isin(firsts - delay, pulses)
+    columns = [column for column in range(inputs.shape[1], wild.shape[1]) if wild[:, column].any()]
+    if not columns:
+        return
+    for signal in map(np.nan_to_num, inputs.T):
+        baseline = running_median(signal)
+        pulses = Runs(np.abs(signal - baseline) > np.ptp(signal) / 4)
+        # A pulse in the same row is a controller's answer to the spike, unless the input does nothing else.
+        delays = range(int(np.ptp(baseline) > 0), _LONGEST_DELAY)
+        for column in columns:
+            spikes = Runs(wild[:, column])
+            if 0 < len(pulses) <= 2 * len(spikes):
+                echoes = max((np.isin(spikes.firsts - delay, pulses.firsts) for delay in delays), key=np.sum)
                 if 2 * echoes.sum() >= len(pulses):
-                    wild[:, column] &= ~_spread(echoes, runs)
+                    wild[:, column] = spikes.where(~echoes)
