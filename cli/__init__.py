@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import checks, compile, convert, demo, design, firmware, fit, simulate
+from . import checks, compile, control, convert, demo, design, firmware, fit, simulate
 from .options import CommandWithTargets
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command("bench")(checks.bench)
 app.command("convert")(convert.convert)
 app.command("firmware")(firmware.firmware)
 app.command("fit")(fit.fit)
+app.command("control", cls=CommandWithTargets)(control.control)
 app.command("simulate")(simulate.simulate)
 app.add_typer(design.app, name="design")
 

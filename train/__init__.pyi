@@ -1,3 +1,5 @@
+from .design.controller.design import Controller as Controller
+from .design.controller.design import design_controller as design_controller
 from .design.ensemble import Design as Design
 from .design.ensemble import EnsembleDesigner as EnsembleDesigner
 from .design.ensemble import Mode as Mode

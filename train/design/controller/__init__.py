@@ -1,0 +1,1 @@
+"""From a plant model to a checked controller, with no tuning."""

@@ -1,0 +1,86 @@
+"""A first law for any plant, from gains of zero.
+
+Responses are discounted so steeply that even an unstable loop has a finite cost. Lowering that cost draws the poles in,
+which allows less discount, until none is left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ....blocks.control.incremental import IncrementalLaw
+from ....codegen import Array
+from .descent import Quadratic, converged, descend
+from .linear_plants import TimeScales
+from .margins import Loops, Plants
+
+ROUNDS = 25
+LOAD, STEP = 0.3, 0.3
+MOVE_PRICE = 0.05
+
+
+class SquaredError:
+    """Of the outputs and the moves, after a step of a load and of a set point, on the model's own linearisations."""
+
+    def __init__(self, loops: Loops) -> None:
+        self.loops = loops
+
+    def _responses(self, law: IncrementalLaw) -> Iterator[tuple[Array, Array, Array]]:
+        """Each response, its derivative by the law's move, and the terms' response."""
+        loops, own = self.loops, self.loops.plants.own
+        closed = loops.closed(law)
+        plant, inverse = loops.plant[:2, :own], closed.inverse[:2, :own]
+        tracked = loops.terms.goals.tracked
+        change = loops.difference[:, :1, :1]
+        weight = np.sqrt(loops.widths)[:, None, None] / change
+        wanted = np.broadcast_to(STEP * loops.by_set_point, (*plant.shape[:2], *loops.by_set_point.shape))
+        given = np.concatenate([LOAD * loops.by_output @ plant, wanted], axis=-1)
+        commands = inverse @ (law.gains @ given)
+        terms = closed.responding(plant, slice(None), commands, given)
+        plant = plant[..., tracked, :]
+        errors = plant @ commands
+        errors[..., : plant.shape[-1]] += LOAD * plant
+        errors[..., plant.shape[-1] :] -= STEP * np.eye(len(tracked))
+        yield weight * errors, weight * plant @ inverse, terms
+        yield MOVE_PRICE * weight * change * commands, MOVE_PRICE * weight * change * inverse, terms
+
+    def __call__(self, law: IncrementalLaw) -> float:
+        return float(sum(np.sum(np.abs(response) ** 2) for response, _, _ in self._responses(law)))
+
+    def around(self, law: IncrementalLaw) -> Quadratic:
+        commands, count = law.gains.shape
+        descent, curvature = np.zeros((commands, count)), np.zeros((commands**2, count**2))
+        for response, before, terms in self._responses(law):
+            descent -= np.einsum("cpfik,cpftk->it", before.conj().mT @ response, terms.conj(), optimize=True).real
+            left, rows = before.conj().mT @ before, terms.mT.reshape(-1, count)
+            weighted = left[..., None, :, :, None] * terms.mT.conj()[..., None, None, :]
+            curvature += (weighted.reshape(len(rows), -1).T @ rows).real.reshape(commands**2, -1)
+        curvature = curvature.reshape(commands, commands, count, count).swapaxes(1, 2).reshape(descent.size, -1)
+        return Quadratic(np.r_[descent.ravel(), 0], np.pad(curvature, (0, 1)))  # the last weight is the carry
+
+
+class Start(NamedTuple):
+    """radius: a circle that holds every pole. The law is stable if that is one."""
+
+    radius: float
+    cost: float
+    law: IncrementalLaw
+
+
+def stabilised(law: IncrementalLaw, plants: Plants, scales: TimeScales) -> Start:
+    """As near as a law with no network comes to making all these loops stable."""
+    loops = Loops(law.terms, plants)
+    fastest = loops.spectral_radii(law).max()
+    radius = 1.0 if fastest < 1 - 1e-6 else fastest * (1 + 0.1 / scales.move + 0.2 * (fastest - 1))
+    for _ in range(ROUNDS):
+        circle = loops if radius == 1 else Loops(law.terms, plants, radius)
+        cost = SquaredError(circle)
+        law = converged(descend(law, cost, circle), law, 20 if radius == 1 else 5, 0.02)
+        fastest = loops.spectral_radii(law).max()
+        if radius == 1 or radius - fastest < 1e-2 * (radius - 1):
+            break
+        radius = 1.0 if fastest < 1 else fastest + 0.25 * (radius - fastest)
+    return Start(circle.radius, cost(law), law)
