@@ -55,7 +55,7 @@ class Terms:
     @cached_property
     def _chains(self) -> Array:
         """For each lag: its kind, the signal that its chain starts from, the one that it follows, and its rate."""
-        rows: list[tuple[int, int, int, float]] = []
+        rows: list[tuple[float, ...]] = []
         for kind, (span, rates) in enumerate(zip(self.spans, self.lags, strict=True)):
             for stage, rate in enumerate(rates):
                 followed = sum(self._counts) + len(rows) - len(span) + np.arange(len(span)) if stage else span
@@ -64,11 +64,11 @@ class Terms:
 
     @property
     def lag_kinds(self) -> Array:
-        return self._chains[0].astype(int)
+        return np.asarray(self._chains[0], int)
 
     @property
     def origins(self) -> Array:
-        return self._chains[1].astype(int)
+        return np.asarray(self._chains[1], int)
 
     @property
     def rates(self) -> Array:
@@ -86,7 +86,7 @@ class Terms:
     @cached_property
     def conditions(self) -> Array:
         """The signals that the network reads."""
-        return np.r_[self.goals.tracked, self.spans[2], self.spans[3]]
+        return np.concatenate([self.goals.tracked, self.spans[2], self.spans[3]])
 
     def of(self, signals: Value) -> Value:
         errors = signals[self.spans[2]] - signals[self.goals.tracked]

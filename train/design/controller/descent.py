@@ -71,8 +71,9 @@ def converged(
 ) -> IncrementalLaw:
     """After `most` steps, or once four together have gained less than `gain`."""
     values = []
-    for start, value in steps:
+    law = start
+    for law, value in steps:
         values.append(value)
         if len(values) >= most or (len(values) > 4 and values[-5] - value < gain):
-            break
-    return start
+            return law
+    return law

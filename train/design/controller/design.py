@@ -94,6 +94,7 @@ def _choice(candidates: Sequence[Candidate], law: str) -> Candidate | None:
 
 
 def _checked_build(designer: Designer, candidate: Candidate, **options: Any) -> Build:
+    assert candidate.program
     build = compile_model(candidate.program, **options)
     failure = first_failure(
         lambda _, episodes: in_lanes(designer.goals, [build.host() for _ in range(len(episodes))]),

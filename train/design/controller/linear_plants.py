@@ -80,7 +80,8 @@ class TimeScales(NamedTuple):
 
 
 def time_scales(system: System, tracked: Array) -> TimeScales:
-    state, steps = np.zeros_like(system.b), []
+    state = np.zeros_like(system.b)
+    steps: list[Array] = []
     while len(steps) < MAX_TIME_SCALE and np.abs(state).max() < 1e8:
         steps.append(system.c[tracked] @ state)
         state = system.a @ state + system.b

@@ -15,7 +15,7 @@ MAX_CARRY = 0.97
 
 
 def packed(law: IncrementalLaw) -> Array:
-    return np.r_[law.gains.ravel(), logit(law.carry / MAX_CARRY), law.unit_gains.ravel(), law.layer.ravel()]
+    return np.hstack([law.gains.ravel(), logit(law.carry / MAX_CARRY), law.unit_gains.ravel(), law.layer.ravel()])
 
 
 def unpacked(law: IncrementalLaw, weights: Array) -> IncrementalLaw:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ class Running:
         p, _, t, k = map(len, terms.spans)
         edges = np.cumsum([0, p, t, k, m, m, len(terms.rates)])
         given = tt.input("given", int(edges[-1]), low=-1e9, high=1e9)
-        outputs, set_points, disturbances, *memory = (given[a:b] for a, b in zip(edges, edges[1:], strict=False))
+        outputs, set_points, disturbances, *memory = (given[a:b] for a, b in pairwise(edges))
         self._advance = tt.evaluator([given], tt.join(law.advance(outputs, set_points, disturbances, Memory(*memory))))
         commands, held = np.split(episodes.start[:, n:], [m], axis=1)
         signals = np.hstack([episodes.outputs, commands, episodes.outputs[:, terms.goals.tracked], held])
@@ -134,7 +135,7 @@ class AbsoluteError:
 
 def _decay(law: IncrementalLaw) -> Array:
     """The network's units stay smooth, and the carry moderate."""
-    return DECAY * np.r_[np.zeros(law.gains.size), 1, np.zeros(law.unit_gains.size), np.ones(law.layer.size)]
+    return DECAY * np.hstack([np.zeros(law.gains.size), 1, np.zeros(law.unit_gains.size), np.ones(law.layer.size)])
 
 
 class Sensitivity:
