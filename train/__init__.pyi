@@ -25,6 +25,8 @@ from .identification.fit import fit as fit
 from .identification.graybox import Equations as Equations
 from .identification.graybox import Unknown as Unknown
 from .identification.report import write_fit_report as write_fit_report
+from .identification.validation import Validation as Validation
+from .identification.validation import validate as validate
 from .modules import compile_module as compile_module
 from .modules import read_module as read_module
 from .regression import Regressor as Regressor

@@ -15,6 +15,7 @@ from trimtab.pipeline import compile_model, simulate
 from trimtab.runtime.logs.log import Log
 from trimtab.train import Equations, Unknown, fit, fit_regressor, random_steps, write_fit_report
 from trimtab.train.identification.graybox import load_equations
+from trimtab.train.identification.responses import linearisations
 from trimtab.train.identification.segments import for_scoring
 
 NOISE = 0.01
@@ -135,6 +136,15 @@ def test_simulate_puts_interleaved_rows_on_a_grid(saved):
     run = simulate(saved, Log.from_columns({"time [s]": np.arange(len(u)) // 2, "<b>u": u, "y": y}))
     np.testing.assert_allclose(run.predicted, simulate(saved, log).predicted)
     assert "resampled" in run.notes[0]
+
+
+@pytest.mark.slow
+def test_the_report_has_three_equilibria_each_with_the_valves_gain_there(result):
+    points = linearisations(result.model)
+    opening = np.tanh(2.5 * (np.hstack([linear.point.commands for linear in points]) / 50 - 1))
+    assert len(points) == 3 and np.ptp(opening) > 1
+    np.testing.assert_allclose(np.hstack([linear.point.outputs for linear in points]), 300 + opening, atol=0.02)
+    np.testing.assert_allclose([linear.system.dcgain() for linear in points], (1 - opening**2) / 20, atol=0.004)
 
 
 def test_the_report_keeps_names_as_text(result, tmp_path):

@@ -98,7 +98,7 @@ def committee_to_onnx(
     # Without priming, the model starts as the log did.
     starts = [model.dynamics.start(first_input, first_output) for model in models]
     initial = np.clip(np.hstack([np.tile(first_input, committee.delays), *starts])[0], *limits)
-    trained = data.inputs.seen + _TRAINED_SLACK * np.outer([-1, 1], np.ptp(data.inputs.seen, axis=0))
+    trained = trained_inputs(data)
     metadata = {
         "version": 1,
         "sample_time": data.sample_time,
@@ -137,6 +137,11 @@ def committee_to_onnx(
     metadata["tolerance"] = max(tolerance, _reachable_tolerance(model))
     onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
     return model
+
+
+def trained_inputs(data: Dataset) -> Array:
+    """The lowest and highest inputs that do not count as extrapolation."""
+    return np.asarray(data.inputs.seen + _TRAINED_SLACK * np.outer([-1, 1], np.ptp(data.inputs.seen, axis=0)))
 
 
 def _trim(models: Sequence[Model], data: Dataset, rmse: Array) -> OutputCorrection:

@@ -94,11 +94,9 @@ def gather(
     blocks: list[Array] = []
     notes: list[str] = []
     for log, table in zip(logs, tables, strict=True):
-        records = table.records
-        blocks += [table.values[record] for record in records if _length(record) >= SHORTEST_RECORD]
-        notes += [*table.notes, *(f"{gap}; the record is split there." for gap in table.gaps)]
-        if dropped := sum(_length(record) for record in records if _length(record) < SHORTEST_RECORD):
-            notes.append(f"{dropped} rows of '{log.source}' are left out, in stretches under {SHORTEST_RECORD} rows.")
+        usable, remarks = usable_records(table, log.source)
+        blocks += usable
+        notes += remarks
 
     sources = ", ".join(f"'{log.source}'" for log in logs)
     stops = np.cumsum([0, *map(len, blocks)]).tolist()
@@ -129,6 +127,15 @@ def gather(
         next((table.sample_time for table in tables if table.sample_time), None),
         tuple(notes),
     )
+
+
+def usable_records(table: Aligned, source: str) -> tuple[list[Array], list[str]]:
+    """The values of each unbroken stretch that is long enough, and notes on the rest."""
+    records = table.records
+    notes = [*table.notes, *(f"{gap}; the record is split there." for gap in table.gaps)]
+    if dropped := sum(_length(record) for record in records if _length(record) < SHORTEST_RECORD):
+        notes.append(f"{dropped} rows of '{source}' are left out, in stretches under {SHORTEST_RECORD} rows.")
+    return [table.values[record] for record in records if _length(record) >= SHORTEST_RECORD], notes
 
 
 def _at_one_rate(
