@@ -6,6 +6,7 @@ from .checks.gate import Budget, assert_verified, verify
 from .checks.replay import replay
 from .compiler import compile_model
 from .firmware.image import Firmware, build_firmware
+from .flight import Flight, fly
 from .options import Options
 from .reports.bench import bench
 from .simulation import Simulation, simulate
@@ -14,6 +15,7 @@ __all__ = [
     "Budget",
     "Build",
     "Firmware",
+    "Flight",
     "Options",
     "Simulation",
     "assert_verified",
@@ -21,6 +23,7 @@ __all__ = [
     "build_firmware",
     "compile_model",
     "convert_weights",
+    "fly",
     "replay",
     "simulate",
     "verify",

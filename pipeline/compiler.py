@@ -14,6 +14,7 @@ from .accuracy.precision import PrecisionSearch
 from .accuracy.tolerance import Tolerance
 from .accuracy.trial import AccuracyTest
 from .builds.build import Build
+from .builds.control_loop import ControlLoop
 from .builds.folder import check_writable
 from .checks.comparison import check_runners
 from .checks.test_vectors import exercise
@@ -27,12 +28,17 @@ Progress = Callable[[str], object]
 
 
 def compile_model(
-    source: Source, folder: str | Path | None = None, *, progress: Progress = str, **options: Any
+    source: Source,
+    folder: str | Path | None = None,
+    *,
+    progress: Progress = str,
+    loop: ControlLoop | None = None,
+    **options: Any,
 ) -> Build:
     """Compile an ONNX file, an ONNX model or a Program to checked C, and write it to `folder` if one is given.
 
     The keywords are the fields of `Options`. Raises InputError for input that cannot be used and
-    CheckError for a tolerance that is not met; either way nothing is written.
+    CheckError for a tolerance that is not met; either way nothing is written. `loop` is for `design_controller`.
     """
     settings = Options(**options)
     default_name = prefix_from(Path(source).stem) if isinstance(source, str | Path) else "model"
@@ -43,6 +49,9 @@ def compile_model(
     progress("Importing, finding ranges and checking against onnxruntime")
     prepared = prepare(source, settings, progress)
     analysis = prepared.analysis
+    if loop:
+        loop.attach_to(prepared.model)
+    loop = ControlLoop.of(prepared.model)
     settings = replace(settings, horizon=prepared.horizon)
     tolerance = Tolerance.parse(settings.tolerance, analysis.program.tolerance)
 
@@ -58,7 +67,7 @@ def compile_model(
     stored = replace(
         settings, name=name, tolerance=tolerance.stored, ranges=prepared.ranges, data=None, columns=(), learn=learn
     )
-    sources = emit(choice.lowered, name, model_hash)
+    sources = emit(choice.lowered, name, model_hash, usage=loop.usage(name, choice.lowered.calls) if loop else None)
     build = Build(name, sources, choice.lowered, exercise(choice.lowered, seed=0), model, asdict(stored))
     build.program = analysis.source
     build.generated = dict(sources)

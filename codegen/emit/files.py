@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -13,11 +15,21 @@ from .text import C_TYPES, comment
 from .translation_unit import Unit
 
 MAX_AVR_TABLE_BYTES = 60_000  # its pointers reach 64 KB, which vectors and other tables share
+COMMENT_WIDTH = 110
 CODING = "physical value = resolution * code + offset."
 
 
-def emit(lowered: Lowered, name: str, model_hash: str = "", release: str | None = None) -> dict[str, str]:
-    """NAME.h and NAME.c, by file name. They name this release of trimtab, unless another is given."""
+def emit(
+    lowered: Lowered,
+    name: str,
+    model_hash: str = "",
+    release: str | None = None,
+    usage: Mapping[str, Sequence[str]] | None = None,
+) -> dict[str, str]:
+    """NAME.h and NAME.c, by file name. They name this release of trimtab, unless another is given.
+
+    usage: by function, paragraphs for its comment in the header.
+    """
     unit = Unit(lowered, name)
     for function in lowered.all_functions():
         FunctionPrinter(unit, function).define()
@@ -33,10 +45,12 @@ def emit(lowered: Lowered, name: str, model_hash: str = "", release: str | None 
         fits_avr=sum(len(content) for _, content in unit.tables) <= MAX_AVR_TABLE_BYTES and unit.longest_loop < 2**15,
         functions=unit.functions,
     )
-    return {
-        f"{name}.h": render("model/header.h.j2", **common, **_interface(lowered, name), model_hash=model_hash),
-        f"{name}.c": source,
+    comments = {
+        function: [comment(line) for paragraph in paragraphs for line in textwrap.wrap(paragraph, COMMENT_WIDTH)]
+        for function, paragraphs in (usage or {}).items()
     }
+    header = render("model/header.h.j2", **common, **_interface(lowered, name), model_hash=model_hash, usage=comments)
+    return {f"{name}.h": header, f"{name}.c": source}
 
 
 def _interface(lowered: Lowered, name: str) -> dict[str, Any]:

@@ -144,7 +144,8 @@ class OnnxReader:
             entries[name] = Entry(tuple(values[item].node for item in entry["inputs"]), outputs, updates)
         streamed = {state.node: update.node for state, update in interpreter.updates.items()}
         entries["step"] = replace(entries["step"], updates={**entries["step"].updates, **streamed})
-        return Program(entries, self.metadata.get("sample_time"), self.metadata.get("tolerance"))
+        metadata = self.metadata
+        return Program(entries, metadata.get("sample_time"), metadata.get("tolerance"), bool(metadata.get("wide")))
 
 
 def read_onnx(model: onnx.ModelProto, **reading: Any) -> Program:

@@ -51,6 +51,7 @@ def to_onnx(program: Program, weights: Mapping[Node, Array] | None = None) -> on
     )
     metadata = {"version": METADATA_VERSION, "signals": graph.signals, "entries": entries}
     metadata |= {"sample_time": program.sample_time, "tolerance": program.tolerance}
+    metadata |= {"wide": True} if program.wide else {}
     onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
     return model
 

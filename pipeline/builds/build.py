@@ -27,6 +27,7 @@ from ..checks.test_vectors import Calls
 from ..frontend import prepare
 from ..options import Options
 from ..reports.compile_report import report_page
+from .control_loop import ControlLoop
 from .folder import GENERATED, MANIFEST, STORE, read_manifest, read_whole, source_identity, write_build
 from .packages import checked_packages, package_files
 from .saved_weights import learned_model
@@ -48,6 +49,7 @@ class Build:
     report: dict[str, Any] = field(default_factory=dict)
     identity: str = ""  # of the C as it was generated; a board gives it to say what it runs
     generated: dict[str, str] = field(default_factory=dict)  # the sources before any edit; 0.1.0 kept none
+    plots: dict[str, Figure] = field(default_factory=dict)  # for the report, by caption; only its page stores them
 
     def __post_init__(self) -> None:
         text = "".join(self.sources.values()).encode("utf-8", "surrogateescape")
@@ -57,6 +59,11 @@ class Build:
     def program(self) -> Program:
         """A loaded build reads its model again for this."""
         return self.analysed().source
+
+    @cached_property
+    def loop(self) -> ControlLoop | None:
+        """The plant and the goals, if this is a designed controller."""
+        return ControlLoop.of(onnx.load_model_from_string(self.model))
 
     def analysed(self, **changes: Any) -> Analysis:
         """The model, read again with the build's options but for the given ones."""
@@ -68,7 +75,7 @@ class Build:
 
     def __getstate__(self) -> dict[str, Any]:
         """What a campaign sends to other processes. A Program holds functions, and is read again there if needed."""
-        return {key: value for key, value in vars(self).items() if key != "program"}
+        return {key: value for key, value in vars(self).items() if key not in ("program", "loop")} | {"plots": {}}
 
     def link(self, compiler: Compiler | None = None) -> Image:
         if not can_emulate(self.lowered.target):
@@ -104,10 +111,11 @@ class Build:
         """
         kinds = checked_packages(self.options.get("package", ()))
         packaged = package_files(self.name, self.lowered, self.identity, self.golden, kinds)
+        packaged |= {f"{self.name}.onnx": self.model} if self.loop else {}
         records, arrays = to_stored(self.lowered)
         files = {name: text.encode("utf-8", "surrogateescape") for name, text in self.sources.items()}
         files["report.json"] = json.dumps(self.report, indent=2).encode()
-        files["report.html"] = report_page(self.report, plots or {}).encode()
+        files["report.html"] = report_page(self.report, {**self.plots, **(plots or {})}, bool(self.loop)).encode()
         files[f"{STORE}/model.onnx"] = self.model
         files[f"{STORE}/lowered.json"] = json.dumps(records, separators=(",", ":")).encode()
         files[f"{STORE}/lowered.npz"] = _archive(arrays)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,13 +58,24 @@ def read_whole(folder: Path, read: Callable[[Path], Contents]) -> Contents:
                 return contents
 
 
-def check_writable(folder: Path, name: str) -> None:
-    """Refuses early what `write_build` would refuse."""
-    if folder.is_dir():
+def check_writable(folder: Path, name: str, also: Collection[str] = ()) -> None:
+    """Refuses early what `write_build` would refuse, and a user's file under one of the further names."""
+    nearest = next(path for path in (folder, *folder.parents, Path()) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"'{nearest}' is a file. Give -o a folder.")
+    if nearest == folder:
         with exclusive(folder):
-            _replaceable(folder, name, {})
-    elif folder.exists():
-        raise InputError(f"'{folder}' is a file. Give -o a folder.")
+            _refuse_foreign(folder, set(also) - _replaceable(folder, name, {})[0])
+    elif not os.access(nearest, os.W_OK):
+        raise InputError(f"cannot make '{folder}', since '{nearest}' is not writable. Choose another folder.")
+
+
+def _refuse_foreign(folder: Path, files: Collection[str]) -> None:
+    for file in sorted(files):
+        if os.path.lexists(folder / file):
+            raise InputError(
+                f"'{folder / file}' was not written by trimtab. Move it, or choose another folder or --name."
+            )
 
 
 def write_build(
@@ -101,11 +112,7 @@ def _replaceable(folder: Path, name: str, files: Mapping[str, bytes]) -> tuple[s
             f"'{folder}' holds the build named '{earlier['name']}', and a folder holds one build. Choose another "
             f"folder. To replace that build, give --name {earlier['name']}, or delete {' and '.join(found)}."
         )
-    for file in sorted(_files_of(name) - ours):
-        if os.path.lexists(folder / file):
-            raise InputError(
-                f"'{folder / file}' was not written by trimtab. Move it, or choose another folder or --name."
-            )
+    _refuse_foreign(folder, _files_of(name) - ours)
     if not earlier:
         return ours, {}
 

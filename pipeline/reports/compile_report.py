@@ -131,11 +131,12 @@ def _learning(search: PrecisionSearch, choice: Choice) -> dict[str, Any] | None:
     }
 
 
-def report_page(report: Mapping[str, Any], plots: Mapping[str, Figure]) -> str:
+def report_page(report: Mapping[str, Any], plots: Mapping[str, Figure], is_controller: bool = False) -> str:
     images = {caption: embedded(figure) for caption, figure in plots.items()}
     return render(
         "reports/report.html.j2",
-        **{"metrics": {}, "summary": "", "hashes": {}, **report},
+        **{"metrics": {}, "summary": "", "hashes": {}, "control": None, **report},
+        is_controller=is_controller,
         plots=images,
         percent=percent,
     )
