@@ -1,12 +1,22 @@
 """trimtab control"""
 
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 from typer import Argument, BadParameter, Option
 
 from .options import comma_list
-from .printing import print_costs, progress_printer
+from .printing import print_costs, print_row, progress_printer
+
+Setting = TypeVar("Setting")
+
+
+def _by_name(pairs: Sequence[tuple[str, Setting]], option: str) -> dict[str, Setting]:
+    for k, (name, _) in enumerate(pairs):
+        if name in dict(pairs[:k]):
+            raise BadParameter(f"'{name}' is given twice. Keep one.", param_hint=option)
+    return dict(pairs)
 
 
 def _limit(text: str) -> tuple[str, tuple[float | None, float | None]]:
@@ -57,7 +67,7 @@ def control(
     seed: Annotated[int, Option(min=0)] = 0,
 ) -> None:
     """Design a controller for a fitted plant, and write it as checked C."""
-    limits, rates = dict(map(_limit, limit or ())), dict(map(_rate, rate or ()))
+    limits, rates = _by_name([*map(_limit, limit or ())], "--limit"), _by_name([*map(_rate, rate or ())], "--rate")
 
     from ..train import design_controller
 
@@ -79,7 +89,53 @@ def control(
         progress=progress_printer(),
     )
     build = controller.build
-    for candidate in controller.candidates:
-        print(candidate.law, candidate.error, candidate.failure)
-    print_costs(build.report["costs"])
-    print(f"Wrote {output / build.name}.h, {output / build.name}.c and {output / 'report.html'}")
+    _print_design(build.report)
+    print(f"Wrote {output / build.name}.h, .c and .onnx, and {output / 'report.html'}")
+
+
+def _print_design(report: Mapping[str, Any]) -> None:
+    design, name = report["control"], report["name"]
+    margins, units = design["margins"], design["units"]
+
+    def shown(value: float | None, form: str, absent: str = "any") -> str:
+        return absent if value is None else format(value, form)
+
+    def rows(label: str, texts: Iterable[str]) -> None:
+        for k, text in enumerate(texts):
+            print_row("" if k else label, text)
+
+    def span(signal: str, low: float | None, high: float | None) -> str:
+        return f"{signal} from {shown(low, '.4g')} to {shown(high, '.4g')} {units[signal]}".rstrip()
+
+    print(f"{name}: the {design['law']} law, for {report['target']}.\n{design['reason']}\n")
+    print_row("law", "error  operations")
+    for law in design["laws"]:
+        verdict = f"failed: {law['failure']}" if law["failure"] else "written" * (law["law"] == design["law"])
+        figures = f"{shown(law['error'], '.2f', '-'):>5}  {shown(law['operations'], ',', '-'):>10}"
+        print_row(law["law"], f"{figures}  {verdict}".rstrip())
+
+    print("\nOn the model, which is not the plant:")
+    rows("checked", (span(signal, *ends) for signal, ends in (design["set_points"] | design["disturbances"]).items()))
+    asked = f" ({design['response']:g} s was asked for)" if design["response"] else ""
+    rows(
+        "a step",
+        (
+            f"{step['output']} reaches 63% in {step['response']:.4g} s{asked}, and overshoots {step['overshoot']:.0%}"
+            if None not in (step["response"], step["overshoot"])
+            else f"{step['output']} does not reach 63% within the flight"
+            for step in design["steps"]
+        ),
+    )
+    gains = f"gain x{round(margins['gain_down'], 2):g} to x{shown(margins['gain_up'], '.3g')}"
+    least = f"{gains}, phase {shown(margins['phase'], '.0f')} deg, disk {margins['disk']:.2f}"
+    unstable = "none: the linearised loop is unstable at an operating point, and may keep oscillating there"
+    print_row("margins", f"{least} (the worst of {len(design['points'])} points)" if margins["stable"] else unstable)
+    rows("noise", (f"moves {command} by {move:.2%} of its range a sample" for command, move in design["noise"].items()))
+
+    late = f"{design['delay']} sample{'s' * (design['delay'] != 1)} late"
+    print(f"\nIn firmware, every {report['sample_time']:g} s, with commands that act {late}:")
+    print_row("step takes", ", ".join(signal["name"] for signal in report["inputs"]))
+    rows("step gives", (span(signal["name"], *design["limits"][signal["name"]]) for signal in report["outputs"]))
+    if design["manual"]:
+        print_row("in manual", f"call {name}_manual instead, with the same inputs and then the applied commands")
+    print_costs(report["costs"])

@@ -21,7 +21,8 @@ def simulate(
     log: Annotated[Path, Argument(metavar="LOG", help="For a controller, its set points and measured disturbances.")],
     output: Annotated[Path, Option("-o", "--output", metavar="FILE.csv")],
     warmup: Annotated[
-        int | None, Option(min=0, metavar="N", help=f"Rows whose measured outputs prime the model.  [default: {WARMUP}]")
+        int | None,
+        Option(min=0, metavar="N", help=f"Rows whose measured outputs prime the model.  [default: {WARMUP}]"),
     ] = None,
     horizon: Annotated[int | None, Option(min=1, metavar="N", help="Prime anew every N rows.")] = None,
     noise: Annotated[bool, Option("--noise", help="Give a controller's sensors the noise that the log had.")] = False,
@@ -48,7 +49,9 @@ def simulate(
         raise BadParameter(f"'{model}' is not a folder from trimtab control.", param_hint="--noise")
     else:
         warmup = WARMUP if warmup is None else warmup
-        run = pipeline.simulate(build or model, table, warmup, inputs=given, outputs=measured, time=time, horizon=horizon)
+        run = pipeline.simulate(
+            build or model, table, warmup, inputs=given, outputs=measured, time=time, horizon=horizon
+        )
         lines, rows = _prediction(run), len(run.predicted)
     run.save(output)
     for note in run.notes:

@@ -83,8 +83,8 @@ class ControlLoop:
         usage = {
             "step": [
                 f"Call once a sample. `in` is the measured outputs, then the set points{disturbances}. `out` is the "
-                f"commands, within their limits. The arrays must not overlap. On {name.upper()}_INVALID_INPUT, keep the "
-                "last commands.",
+                f"commands, within their limits. The arrays must not overlap. On {name.upper()}_INVALID_INPUT, keep "
+                "the last commands.",
                 f"The {self.law} law was designed for commands that act {late} their measurement. The first call "
                 "starts from the commands that, in the model, hold what is measured.",
                 f"The design checked the loop, on its model, with {ranges}.",

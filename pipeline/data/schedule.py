@@ -38,12 +38,12 @@ def read_schedule(
     columns = [log.usable(key) for key in keys]
     clocks = clocks_of(log, columns, time)
 
-    samples = [clock.stamps if not clock.name else (clock.stamps + clock.origin) / plant.sample_time for clock in clocks]
     changes = []
-    for column, clock, when in zip(columns, clocks, samples, strict=True):
+    for column, clock in zip(columns, clocks, strict=True):
         values = log.column(column)
         rows = np.flatnonzero(np.isfinite(values))
-        when = np.arange(len(log)) if clock.scale == "counter" else when
+        in_rows = not clock.name or clock.scale == "counter"
+        when = np.arange(len(log), dtype=float) if in_rows else (clock.stamps + clock.origin) / plant.sample_time
         if len(wrong := rows[~(np.diff(when[rows], prepend=-np.inf) >= 0)]):
             where = f"'{clock.name}' of '{log.source}'"
             raise InputError(f"{where} is empty or runs backward at {list_rows(log.rows[wrong])}. Correct it there.")
@@ -60,7 +60,7 @@ def read_schedule(
     grid = np.arange(round(last - first) + 1)
     held = [values[np.searchsorted(np.round(when - first), grid, "right") - 1] for when, values in changes]
     notes = [f"'{c.name}' of '{log.source}' is read as seconds." for c in set(clocks) if c.name and c.scale == "ticks"]
-    return np.column_stack(held), notes
+    return np.column_stack(held), [*notes, *(note for clock in set(clocks) for note in clock.notes)]
 
 
 def _set_point_column(log: Log, output: str) -> str:

@@ -5,8 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from ...codegen.ir import operations as op
+from ...codegen.ir.entries import Entry
+from ...codegen.ir.graph import Node
 from ...codegen.lir.constants import Constants
 from ...codegen.lir.statements import Lowered
+from ...codegen.ranges.calibration import repeats
 from ...runtime.emulation.core import Image
 from ...runtime.runners import EmulatedRunner
 from ..checks.test_vectors import Calls
@@ -42,3 +48,15 @@ def measure_costs(lowered: Lowered, name: str, image: Image | None, script: Sequ
                 costs["cycles"][calls.function] = max(cost.cycles or 0 for cost in seen)
     found = {"flash": image.flash, "ram": costs["ram"] + image.static_ram, "stack": stack, "compiler": image.compiler}
     return costs | found | {"timing_model": model and model.name}
+
+
+def count_operations(entry: Entry) -> int:
+    """Of arithmetic, with a multiply-add as one. It ranks programs that have not been compiled."""
+
+    def count(node: Node) -> int:
+        if node.operation is op.DENSE:
+            return int(np.count_nonzero(node.data[0]))
+        moves_only = node.operation in (op.VARIABLE, op.CONSTANT, op.TAKE, op.CONCAT, op.WINDOW, op.PART, op.LOOP)
+        return 0 if moves_only else max([node.size, *(operand.size for operand in node.operands)])
+
+    return sum(count(node) * repeats(node) for node in entry.nodes)

@@ -21,6 +21,7 @@ from ....pipeline.builds.folder import check_writable
 from ....pipeline.options import Options
 from .candidates import LAWS, Candidate, Designer
 from .checks import first_failure, in_lanes
+from .report.findings import add_findings, control_loop
 
 AS_GOOD = 1.03  # times the best law's error
 DEFAULT_NAME = "controller"
@@ -63,7 +64,7 @@ def design_controller(
     name = checked_prefix(DEFAULT_NAME if name is None else name)
     Options(target=target, package=package)
     if folder is not None:
-        check_writable(Path(folder), name)
+        check_writable(Path(folder), name, also=[f"{name}.onnx"])
 
     plant = PlantModel(model, disturbances=list(disturbances) if disturbances else None)
     goals = Goals(plant, track, limits, rates, response, delay)
@@ -79,6 +80,8 @@ def design_controller(
                 candidate.failure = f"in C, {error}"
         else:
             raise CheckError(_no_safe_law(candidates, law))
+        progress("Finding the margins, and flying the C for the report")
+        add_findings(build, designer, candidates, law)
     if folder is not None:
         for path in build.save(folder):
             progress(f"Leaving {path} as it is: trimtab did not write it, or it has been edited")
@@ -95,7 +98,7 @@ def _choice(candidates: Sequence[Candidate], law: str) -> Candidate | None:
 
 def _checked_build(designer: Designer, candidate: Candidate, **options: Any) -> Build:
     assert candidate.program
-    build = compile_model(candidate.program, **options)
+    build = compile_model(candidate.program, loop=control_loop(designer.region, candidate.law), **options)
     failure = first_failure(
         lambda _, episodes: in_lanes(designer.goals, [build.host() for _ in range(len(episodes))]),
         designer.tuner.trials(),
