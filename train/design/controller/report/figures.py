@@ -64,8 +64,9 @@ def margins_figure(region: Region, indices: Array, found: Sequence[Robustness]) 
     for number, point in enumerate(found, start=1):
         hertz = point.frequencies / (2 * np.pi * goals.plant.sample_time)
         curves.semilogx(hertz, 20 * np.log10(np.maximum(point.peaks, 1e-9)), linewidth=1, label=f"point {number}")
-        curves.set_xlim(hertz[np.argmax(found[0].peaks > 0.03)] / 2, hertz[-1])
-    curves.set(xlabel="frequency [Hz]", ylabel="sensitivity [dB]", ylim=(-30, max(curves.get_ylim()[1], 6)))
+    lowest, highest = max(20 * np.log10(min(point.peaks.min() for point in found)), -30), curves.get_ylim()[1]
+    curves.set(xlabel="frequency [Hz]", ylabel="sensitivity [dB]", ylim=(lowest - 1, highest))
+    curves.set_xlim(20 * hertz[0], hertz[-1])
     figure.legend(loc="upper center", ncols=len(found), frameon=False, fontsize="small", columnspacing=1)
     for axis in places:
         conditions = physical(region.conditions, condition_scale(goals))[:, :2]
