@@ -68,7 +68,7 @@ def noise_moves(region: Region, episodes: Episodes, new_law: NewLaw, length: int
     )[np.unique(episodes.start, axis=0, return_index=True)[1]]
     samples = fly(region, resting, new_law(region, resting), np.random.default_rng(0))
     flown(samples, length // 2)
-    return np.asarray(np.diff(flown(samples, 800).commands, axis=0).std(axis=0).max(axis=0) / 2)
+    return np.asarray(np.diff(flown(samples, 500).commands, axis=0).std(axis=0).max(axis=0) / 2)
 
 
 def _unsettled(region: Region, episodes: Episodes, law: Law, length: int) -> Failure | None:

@@ -11,6 +11,7 @@ from .... import codegen as tt
 from ....blocks import PlantModel
 from ....blocks.control.goals import Goals, physical, scaled
 from ....codegen import Array, Value
+from .staged import staged
 
 CHUNK = 2048  # points that are differentiated at once, which then stay in the cache
 
@@ -27,7 +28,7 @@ class Dynamics:
         next_state = plant.equations(x, *held)[0]
         outputs = scaled(plant.equations(next_state, *held)[1], goals.output_scale)
         self._result = self._simplified(tt.concatenate([next_state, outputs]))
-        self.advance = tt.evaluator([self._point], self._result)
+        self.advance = staged(self._point, self._result)
 
     @property
     def _spans(self) -> list[slice]:

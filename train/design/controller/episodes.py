@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import NamedTuple
@@ -102,15 +103,16 @@ def fly(region: Region, episodes: Episodes, law: Law, noise: np.random.Generator
     deviation = goals.plant.noise / goals.output_scale.radius
     low, high = trusted_commands(region)
     state, rest, disturbances = np.split(episodes.start, [n, n + m], axis=1)
-    outputs, set_points, load = episodes.outputs, episodes.outputs[:, goals.tracked], 0 * episodes.load
+    outputs, set_points = episodes.outputs, episodes.outputs[:, goals.tracked]
     sent = [rest] * (goals.delay + 1)
     gain, later = episodes.gain[:, None], episodes.later[:, None]
-    for time in range(2**62):
+    idle = rest - gain * rest
+    for time in itertools.count():
         if time == START:
-            set_points, disturbances, load = episodes.set_points, episodes.disturbances, episodes.load
+            set_points, disturbances, idle = episodes.set_points, episodes.disturbances, idle + episodes.load
         measured = outputs + deviation * noise.standard_normal(outputs.shape) if noise else outputs
         sent.append(law(measured, set_points, disturbances))
-        felt = rest + gain * (np.where(later, sent.pop(0), sent[0]) - rest) + load
+        felt = idle + gain * np.where(later, sent.pop(0), sent[0])
         point = np.concatenate([state, np.minimum(np.maximum(felt, low), high), disturbances], axis=1)
         yield Sample(outputs, measured, set_points, sent[-1], point)
         result = dynamics.advance(point)

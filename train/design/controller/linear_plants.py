@@ -12,7 +12,6 @@ from .region import Region
 
 MAX_ORDER = 24
 NEGLIGIBLE = 1e-7  # of the largest Hankel singular value
-MAX_TIME_SCALE = 2000
 
 
 class System(NamedTuple):
@@ -70,22 +69,3 @@ def _reduced(system: System) -> System:
     scale = np.maximum(values[:order], 1e-300) ** -0.5
     to_full, to_kept = roots[0] @ right[:order].T * scale, (roots[1] @ left[:, :order] * scale).T
     return System(to_kept @ system.a @ to_full, to_kept @ system.b, system.c @ to_full, system.d)
-
-
-class TimeScales(NamedTuple):
-    """In samples: until a step of the commands shows in the outputs, and until it has moved them for good."""
-
-    dead: float
-    move: float
-
-
-def time_scales(system: System, tracked: Array) -> TimeScales:
-    state = np.zeros_like(system.b)
-    steps: list[Array] = []
-    while len(steps) < MAX_TIME_SCALE and np.abs(state).max() < 1e8:
-        steps.append(system.c[tracked] @ state)
-        state = system.a @ state + system.b
-    sizes = np.linalg.svd(np.array(steps), compute_uv=False)
-    enough = min(0.5, 0.63 * sizes[-1, -1])
-    move = 1 + np.flatnonzero(sizes[:, -1] <= enough)[-1]
-    return TimeScales(float(np.argmax(sizes[:, 0] > 0.05 * enough)), float(max(move, 2)))

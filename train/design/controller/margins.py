@@ -15,11 +15,13 @@ import numpy as np
 
 from ....blocks.control.incremental import IncrementalLaw, Terms
 from ....codegen import Array
-from .linear_plants import System, TimeScales, delay, linearised
+from .linear_plants import System, delay, linearised
 from .parameters import by_weights, gains_at
 from .region import Region
+from .time_scales import TimeScales
 
 FREQUENCIES = 110
+MIN_DAMPING, RINGING_WEIGHT = 0.025, 2.0
 MORE_GAIN = 1.5  # with a sample more delay, is what every loop must stand
 MAX_NOISE = 0.02  # of a command's range: the root mean square of what the sensors' noise moves it in a sample
 
@@ -103,6 +105,7 @@ class Loops:
         actuators = np.array([plants.actuator(corner, 1).response(z) for corner in plants.corners])
         self.plant = actuators[:, None] * np.array([system.response(z) for system in plants.systems])
         self.peaks = np.array([corner.peak for corner in plants.corners])
+        self._latest: tuple[IncrementalLaw | None, Array] = None, np.zeros(0)
         goals = terms.goals
         self.noise = goals.plant.noise / goals.output_scale.radius
 
@@ -129,9 +132,30 @@ class Loops:
             c[index] = terms.matrix @ signals
         return a, b, c
 
-    def spectral_radii(self, law: IncrementalLaw) -> Array:
-        a, b, c = self._open
-        return np.asarray(np.abs(np.linalg.eigvals(a + b @ gains_at(law, self.plants.conditions) @ c)).max(axis=-1))
+    def poles(self, law: IncrementalLaw) -> Array:
+        if self._latest[0] is not law:
+            a, b, c = self._open
+            self._latest = law, np.linalg.eigvals(a + b @ gains_at(law, self.plants.conditions) @ c)
+        return self._latest[1]
+
+    def spectral_radius(self, law: IncrementalLaw) -> float:
+        return float(np.abs(self.poles(law)).max())
+
+    def ringing(self, law: IncrementalLaw, derivatives: bool) -> Peaks:
+        """A pole with little damping makes a peak so narrow that it can hide between two frequencies."""
+        poles = self.poles(law)
+        decay = np.log(self.radius / np.maximum(np.abs(poles), 1e-12))
+        at = np.nonzero((poles.imag >= 0) & (decay < MIN_DAMPING * np.abs(np.angle(poles))))
+        poles, decay, angle = poles[at], decay[at], np.abs(np.angle(poles[at]))
+        excess = RINGING_WEIGHT * np.log(MIN_DAMPING * angle / decay)
+        if not derivatives:
+            return Peaks(excess, np.zeros(0))
+        conditions = self.plants.conditions[at[1]]
+        a, b, c = (part[at[:2]] for part in self._open)
+        shifted = (poles + 1e-9)[:, None, None] * np.eye(a.shape[-1]) - a - b @ gains_at(law, conditions) @ c
+        by_gains = (1e-9 * c @ np.linalg.solve(shifted, b)).mT / poles[:, None, None]  # the residue, so d log(pole)
+        by_gains = by_gains.real / decay[:, None, None] + by_gains.imag / angle[:, None, None]
+        return Peaks(excess, by_weights(law, conditions, RINGING_WEIGHT * by_gains))
 
     def own_radius(self, law: IncrementalLaw) -> float:
         """Of the law with no plant, less its integrators. An unstable one would swing whenever the loop is opened."""
@@ -141,7 +165,7 @@ class Loops:
         return float(np.abs(poles[np.argsort(np.abs(poles - 1))[len(self.terms.goals.tracked) :]]).max(initial=0))
 
     def is_stable(self, law: IncrementalLaw) -> bool:
-        return bool(self.own_radius(law) < 1 and self.spectral_radii(law).max() < self.radius)
+        return bool(self.own_radius(law) < 1 and self.spectral_radius(law) < self.radius)
 
     def closed(self, law: IncrementalLaw) -> Closed:
         return Closed(self, law)
@@ -179,6 +203,7 @@ class Closed:
 
     def excess(self, max_noise: float, derivatives: bool = False) -> Peaks:
         parts = [self._peaks(derivatives), self._own_peaks(derivatives), self._noise_excess(max_noise, derivatives)]
+        parts.append(self.loops.ringing(self.law, derivatives))
         return Peaks(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
     def _peaks(self, derivatives: bool) -> Peaks:

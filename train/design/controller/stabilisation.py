@@ -14,19 +14,19 @@ import numpy as np
 from ....blocks.control.incremental import IncrementalLaw
 from ....codegen import Array
 from .descent import Quadratic, converged, descend
-from .linear_plants import TimeScales
 from .margins import Loops, Plants
+from .time_scales import TimeScales
 
 ROUNDS = 25
 LOAD, STEP = 0.3, 0.3
-MOVE_PRICE = 0.05
+MOVE_PRICE = 0.3
 
 
 class SquaredError:
     """Of the outputs and the moves, after a step of a load and of a set point, on the model's own linearisations."""
 
-    def __init__(self, loops: Loops) -> None:
-        self.loops = loops
+    def __init__(self, loops: Loops, price: float = MOVE_PRICE) -> None:
+        self.loops, self.price = loops, price
 
     def _responses(self, law: IncrementalLaw) -> Iterator[tuple[Array, Array, Array]]:
         """Each response, its derivative by the law's move, and the terms' response."""
@@ -45,7 +45,7 @@ class SquaredError:
         errors[..., : plant.shape[-1]] += LOAD * plant
         errors[..., plant.shape[-1] :] -= STEP * np.eye(len(tracked))
         yield weight * errors, weight * plant @ inverse, terms
-        yield MOVE_PRICE * weight * change * commands, MOVE_PRICE * weight * change * inverse, terms
+        yield self.price * weight * change * commands, self.price * weight * change * inverse, terms
 
     def __call__(self, law: IncrementalLaw) -> float:
         return float(sum(np.sum(np.abs(response) ** 2) for response, _, _ in self._responses(law)))
@@ -73,14 +73,21 @@ class Start(NamedTuple):
 def stabilised(law: IncrementalLaw, plants: Plants, scales: TimeScales) -> Start:
     """As near as a law with no network comes to making all these loops stable."""
     loops = Loops(law.terms, plants)
-    fastest = loops.spectral_radii(law).max()
+    fastest = loops.spectral_radius(law)
     radius = 1.0 if fastest < 1 - 1e-6 else fastest * (1 + 0.1 / scales.move + 0.2 * (fastest - 1))
     for _ in range(ROUNDS):
         circle = loops if radius == 1 else Loops(law.terms, plants, radius)
         cost = SquaredError(circle)
         law = converged(descend(law, cost, circle), law, 20 if radius == 1 else 5, 0.02)
-        fastest = loops.spectral_radii(law).max()
+        fastest = loops.spectral_radius(law)
         if radius == 1 or radius - fastest < 1e-2 * (radius - 1):
             break
         radius = 1.0 if fastest < 1 else fastest + 0.25 * (radius - fastest)
     return Start(circle.radius, cost(law), law)
+
+
+def gentler(law: IncrementalLaw, loops: Loops) -> Iterator[IncrementalLaw]:
+    """Ever calmer laws: the best one for small signals may swing between its limits after a large step."""
+    for price in MOVE_PRICE * 4.0 ** np.arange(1, 6):
+        law = converged(descend(law, SquaredError(loops, price), loops), law, 8, 0.02)
+        yield law

@@ -13,14 +13,15 @@ from ....codegen import Array, CheckError
 from .checks import Failure, first_failure
 from .descent import converged, descend
 from .episodes import START, Episodes, draw, flown, fly
-from .linear_plants import TimeScales, linearised, time_scales
 from .margins import MORE_GAIN, Loops, Plants
 from .region import Region
-from .stabilisation import Start, stabilised
+from .stabilisation import Start, gentler, stabilised
+from .time_scales import TimeScales, time_scales
 from .training import AbsoluteError, Running, Scoring, running
 
-EPISODES = 48
+EPISODES = 36
 MIN_LENGTH, MAX_LENGTH = 50, 1500
+LENGTH = 1.8
 UNITS = 3
 RETRAININGS = 2
 
@@ -43,9 +44,7 @@ class Tuner:
 
     @cached_property
     def scales(self) -> TimeScales:
-        goals = self.region.dynamics.goals
-        systems = linearised(self.region, self.region.spread(5), goals.delay)
-        return TimeScales(*np.median([time_scales(system, goals.tracked) for system in systems], axis=0))
+        return time_scales(self.region)
 
     @cached_property
     def plants(self) -> Plants:
@@ -78,21 +77,41 @@ class Tuner:
         fed_forward = (1, *spread[: max(count - 2, 1)])
         return self._stabilised([_widened(pid, self._terms(Lags(rates, rates, fed_forward, fed_forward)))])
 
+    def _calmed(self, start: Start, plants: Plants) -> IncrementalLaw:
+        """As much as helps on the whole model."""
+        if start.radius > 1:
+            raise CheckError(
+                f"no gains were found that are stable at every operating point with {MORE_GAIN:g} times the gain and "
+                "a sample more delay"
+            )
+        cost = self._cost(int(np.clip(10 * self.scales.move, MIN_LENGTH, MAX_LENGTH)))
+        best, lowest = start.law, cost(start.law)
+        for law in gentler(start.law, Loops(best.terms, plants)):
+            if (value := cost(law)) < lowest:
+                best, lowest = law, value
+            elif value > 1.1 * lowest:
+                break
+        return best
+
+    def _cost(self, length: int) -> AbsoluteError:
+        return AbsoluteError(Scoring(self.region, self._training, length), self.scales.move)
+
+    @cached_property
+    def _calm_linear(self) -> IncrementalLaw:
+        return self._calmed(*self._first_linear)
+
     @cached_property
     def length(self) -> int:
         """Of an episode: long enough for a first law to have done nearly all of its work."""
-        goals = self.region.dynamics.goals
-        episodes = draw(self.region, 24, 0, np.random.default_rng(0))
-        radius, _, law = self._first_linear[0]
-        if radius > 1:
-            return int(np.clip(10 * self.scales.move, MIN_LENGTH, MAX_LENGTH))
-        longest = int(np.clip(20 * self.scales.move, 4 * MIN_LENGTH, MAX_LENGTH))
-        flight = flown(fly(self.region, episodes, Running(law, episodes, self.region)), longest)
-        errors = np.abs(flight.outputs[..., goals.tracked] - flight.set_points).sum(axis=2).cumsum(axis=0)
-        done = np.median(np.argmax(errors >= 0.95 * errors[-1], axis=0))
-        return int(
-            np.clip(max(2.5 * done, 4 * self.scales.move, 4 * (goals.response or 0)) + START, MIN_LENGTH, MAX_LENGTH)
-        )
+        goals, done = self.region.dynamics.goals, 5 * self.scales.move
+        if self._first_linear[0].radius == 1:
+            episodes = draw(self.region, 24, 0, np.random.default_rng(0))
+            longest = int(np.clip(20 * self.scales.move, 4 * MIN_LENGTH, MAX_LENGTH))
+            flight = flown(fly(self.region, episodes, Running(self._calm_linear, episodes, self.region)), longest)
+            errors = np.abs(flight.outputs[..., goals.tracked] - flight.set_points).sum(axis=2).cumsum(axis=0)
+            done = np.median(np.argmax(errors >= 0.95 * errors[-1], axis=0))
+        wanted = max(LENGTH * done, 4 * self.scales.move, 4 * (goals.response or 0))
+        return int(np.clip(wanted + START, MIN_LENGTH, MAX_LENGTH))
 
     @cached_property
     def _training(self) -> Episodes:
@@ -104,11 +123,11 @@ class Tuner:
 
     @cached_property
     def pid(self) -> Tuned:
-        return self._trained(*_stable(*self._first_pid), 15)
+        return self._trained(self._calmed(*self._first_pid), self._first_pid[1], 15)
 
     @cached_property
     def linear(self) -> Tuned:
-        return self._trained(*_stable(*self._first_linear), 30)
+        return self._trained(self._calm_linear, self._first_linear[1], 30)
 
     @cached_property
     def neural(self) -> Tuned:
@@ -132,23 +151,13 @@ class Tuner:
         """It is tried on fresh episodes, and trained again with those that it fails."""
         loops = Loops(law.terms, plants)
         for _ in range(1 + RETRAININGS):
-            cost = AbsoluteError(Scoring(self.region, self._training, self.length), seed=0)
-            law = converged(descend(law, cost, loops), law, iterations, 0.005)
+            law = converged(descend(law, self._cost(self.length), loops), law, iterations, 0.005)
             failure = first_failure(running(law), self.trials(), self.length)
             if not (failure and failure.episodes):
                 break
             self._training += failure.episodes[np.arange(min(len(failure.episodes), 12))]
             iterations = 12
         return Tuned(law, failure)
-
-
-def _stable(start: Start, plants: Plants) -> tuple[IncrementalLaw, Plants]:
-    if start.radius > 1:
-        raise CheckError(
-            f"no gains were found that are stable at every operating point with {MORE_GAIN:g} times the gain and a "
-            "sample more delay"
-        )
-    return start.law, plants
 
 
 def _widened(law: IncrementalLaw, terms: Terms) -> IncrementalLaw:
