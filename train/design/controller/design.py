@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ....blocks import PlantModel
-from ....blocks.arguments import looked_up
 from ....blocks.control.goals import Goals, Limits
 from ....codegen import CheckError, InputError
 from ....codegen.emit import checked_prefix
@@ -22,6 +20,7 @@ from ....pipeline.options import Options
 from .candidates import LAWS, Candidate, Designer
 from .checks import first_failure, in_lanes
 from .report.findings import add_findings, control_loop
+from .source import open_plant
 
 AS_GOOD = 1.03  # times the best law's error
 DEFAULT_NAME = "controller"
@@ -58,7 +57,8 @@ def design_controller(
 
     Raises InputError for goals that the plant cannot meet and CheckError if no law is safe; nothing is written then.
     """
-    looked_up(law, dict.fromkeys(["auto", *LAWS]), "law")
+    if law not in ("auto", *LAWS):
+        raise InputError(f"there is no law '{law}'. Choose one of auto, {', '.join(LAWS)}.")
     if learn not in (None, "ekf"):
         raise InputError(f"a controller cannot learn by '{learn}'. Use ekf.")
     name = checked_prefix(DEFAULT_NAME if name is None else name)
@@ -66,7 +66,7 @@ def design_controller(
     if folder is not None:
         check_writable(Path(folder), name, also=[f"{name}.onnx"])
 
-    plant = PlantModel(model, disturbances=list(disturbances) if disturbances else None)
+    plant = open_plant(model, disturbances)
     goals = Goals(plant, track, limits, rates, response, delay)
     with threadpool_limits(1), np.errstate(all="ignore"):  # the matrices are small, and a trial step may diverge
         designer = Designer(goals, seed, progress)

@@ -73,7 +73,7 @@ def add_findings(build: Build, designer: Designer, candidates: Sequence[Candidat
         "law": loop.law,
         "asked": asked,
         "fell_back": asked not in ("auto", loop.law),
-        "reason": _reason(chosen, candidates, asked),
+        "reason": reason_for(chosen, candidates, asked),
         "laws": [
             {
                 "law": candidate.law,
@@ -107,7 +107,7 @@ def _condition_names(goals: Goals) -> list[str]:
     return [*(goals.plant.outputs.labels[k] for k in goals.tracked), *goals.plant.disturbances.labels]
 
 
-def _reason(chosen: Candidate, candidates: Sequence[Candidate], asked: str) -> str:
+def reason_for(chosen: Candidate, candidates: Sequence[Candidate], asked: str) -> str:
     if asked == chosen.law:
         return "It was asked for, and passed the checks."
     if asked != "auto":

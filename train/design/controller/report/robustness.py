@@ -109,7 +109,7 @@ def _frequencies(poles: Array, slowest: float) -> Array:
     """Even in the logarithm, even again for dead time, and close around each pole that rings."""
     widths = np.abs(1 - np.abs(poles))
     ringing = (np.angle(poles) > 10 * widths) & (widths < 0.03)
-    around = np.angle(poles[ringing])[:, None] + widths[ringing, None] * np.linspace(-6, 6, 37)
+    around = np.angle(poles[ringing])[:, None] + widths[ringing, None] * np.sinh(np.linspace(-3, 3, 101))
     grid = np.r_[np.geomspace(slowest, np.pi, 600), np.linspace(slowest, np.pi, 400), around.ravel()]
     return np.unique(np.clip(grid, slowest, np.pi))
 
