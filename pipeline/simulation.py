@@ -14,6 +14,7 @@ from ..codegen.ir.graph import Array
 from ..codegen.onnx_io.model_file import cut_to, graph_inputs, metadata_of
 from ..runtime.logs.alignment import align
 from ..runtime.logs.log import ColumnKey, Log, list_rows, read_log, write_log
+from ..runtime.logs.timeline import Indices
 from .builds.build import Build
 from .checks.onnxruntime_check import open_session
 
@@ -33,9 +34,13 @@ class Simulation:
     rmse: Array | None  # after the warm-up, if the log has outputs there to compare with
     notes: tuple[str, ...]
     horizon: int | None = None  # the rows after which it was primed anew, if it was
+    rows: Indices | None = None  # the nearest row of the file to each prediction, if the log was resampled
 
     def save(self, path: str | Path) -> None:
-        write_log(path, self.names, self.predicted)
+        if self.rows is None:
+            write_log(path, self.names, self.predicted)
+        else:
+            write_log(path, [*self.names, "log row"], np.column_stack([self.predicted, self.rows]))
 
 
 def simulate(
@@ -111,7 +116,8 @@ def simulate(
             )
     errors = np.ma.masked_invalid((y - predicted)[warmup:])
     rmse = np.sqrt((errors**2).mean(axis=0)).filled(np.nan) if errors.count() else None
-    return Simulation(tuple(measured["labels"]), tuple(measured["units"]), predicted, rmse, tuple(notes), horizon)
+    names, units = tuple(measured["labels"]), tuple(measured["units"])
+    return Simulation(names, units, predicted, rmse, tuple(notes), horizon, table.rows if table.is_resampled else None)
 
 
 def _prime_and_run(runner: Runner, u: Array, measured: Array, warmup: int) -> Array:

@@ -11,8 +11,8 @@ from .clocks import Array, Clock, clocks_of
 from .log import ColumnKey, Log, list_rows
 from .outliers import confirmed
 from .resampling import FILTERED_FROM, Instants, held, interpolated
-from .spikes import patched, suspects
-from .timeline import LONGEST_STRETCH, Indices, Mask, Timeline, complete_rows, read_timeline
+from .spikes import patched, suspects, without
+from .timeline import LONGEST_STRETCH, Indices, Mask, Timeline, complete_rows, read_timeline, refresh_period
 
 SAME_RATE = 0.01  # sample times this close, as a fraction, count as one
 _NAMED_OUTLIERS = 20
@@ -28,6 +28,7 @@ class Aligned:
     sample_time: float | None
     notes: tuple[str, ...]  # what was done
     gaps: tuple[str, ...]  # where something is missing, as clauses
+    is_resampled: bool = False
 
     @property
     def records(self) -> list[slice]:
@@ -57,6 +58,7 @@ def align(
     """`time` names one clock for all, or is "none". `sample_time` resamples, or stands in for a clock with no unit."""
     columns = [log.usable(key) for key in (*inputs, *outputs)]
     clocks = clocks_of(log, columns, time)
+    log, repeat_notes = _fresh_readings(log, columns, clocks, len(inputs))
     timelines = _timelines(log, columns, clocks)
     signals = [
         _Signal(log.names[column], k < len(inputs), timeline, log.column(column)[timeline.samples])
@@ -66,7 +68,7 @@ def align(
     step, seconds, unit_notes = _choose_step(log, timelines, own_step, sample_time)
     signals, outlier_notes = _without_outliers(log, signals, own_step)
 
-    notes = [*(note for clock in dict.fromkeys(clocks) for note in clock.notes), *unit_notes]
+    notes = [*(note for clock in dict.fromkeys(clocks) for note in clock.notes), *unit_notes, *repeat_notes]
     if len(repeats := timelines[0].repeats):
         where = f"'{clocks[0].name}' of '{log.source}'"
         notes.append(f"{where} repeats at {list_rows(log.rows[repeats])}; the rows are taken as evenly spaced.")
@@ -75,7 +77,8 @@ def align(
     else:
         aligned = _resampled(log, signals, step)
         notes.append(_describe(log, signals, step, seconds))
-    sample_time = seconds and (sample_time or float(f"{seconds * step:.6g}"))
+    if not (seconds and sample_time and abs(seconds * step / sample_time - 1) < SAME_RATE):
+        sample_time = seconds and float(f"{seconds * step:.6g}")
     return replace(aligned, sample_time=sample_time, notes=(*notes, *outlier_notes))
 
 
@@ -86,6 +89,21 @@ def has_whole_rows(log: Log, columns: Sequence[int], clocks: Sequence[Clock]) ->
     count = np.count_nonzero(complete)
     adjacent = np.count_nonzero(complete[1:] & complete[:-1]) >= 0.8 * (count - 1)
     return len(set(clocks)) == 1 and bool(adjacent and 2 * count > filled.sum(axis=1).min())
+
+
+def _fresh_readings(log: Log, columns: list[int], clocks: list[Clock], inputs: int) -> tuple[Log, list[str]]:
+    """Empty the cells in which an output only repeats its last reading. With no clock, the rows set the rate."""
+    cells, notes = list(log.columns), []
+    commands = [cells[column].values for column in columns[:inputs]]
+    for column, clock in zip(columns[inputs:], clocks[inputs:], strict=True):
+        values = cells[column].values
+        period, first = refresh_period(values, commands) if clock.scale in ("known", "assumed") else (1, 0)
+        if period > 1:
+            fresh = np.full(len(values), np.nan)
+            fresh[first::period] = values[first::period]
+            cells[column] = replace(cells[column], values=fresh)
+            notes.append(f"'{log.names[column]}' of '{log.source}' has a fresh reading only every {period} rows.")
+    return replace(log, columns=tuple(cells)), notes
 
 
 def _timelines(log: Log, columns: list[int], clocks: list[Clock]) -> list[Timeline]:
@@ -150,11 +168,13 @@ def _choose_step(
         return own_step, None if "ticks" in scales else 1.0, doubts
     if abs(wanted / own_step - 1) < SAME_RATE and "ticks" not in scales:
         return own_step, 1.0, []
+    if not clocks[0].name:
+        return own_step, wanted / min(timeline.step for timeline in timelines), []
     too_fine = wanted * LONGEST_STRETCH < own_step * (1 + SAME_RATE)
     if scales & {"ticks", "counter"} or ("known" not in scales and (too_fine or wanted < own_step == 1)):
         where = f"'{clocks[0].name}' of '{log.source}'"
         note = f"{where} has no unit; a step of {own_step:g} is taken to be {wanted:g} s."
-        return own_step, wanted / own_step, [note] if clocks[0].name else []
+        return own_step, wanted / own_step, [note]
     if wanted * LONGEST_STRETCH < min(timeline.step for timeline in timelines) * (1 - SAME_RATE):
         raise InputError(
             f"'{log.source}' has a sample every {own_step:g} s by '{clocks[0].name}', too few for steps of {wanted:g} "
@@ -180,18 +200,18 @@ def _without_outliers(log: Log, signals: list[_Signal], step: float) -> tuple[li
 
     kept, notes = [], []
     for signal, mask, verdicts in zip(signals, masks, wild.T, strict=True):
+        kept.append(signal)
         at = np.flatnonzero(mask)
         times = signal.timeline.times[at]
         # The instants on either side of a sample, which are one and the same if it lies on the grid.
         sides = [np.searchsorted(grid.times, times, side="right") - 1, np.searchsorted(grid.times, times)]
         at = at[verdicts[np.clip(sides, 0, len(verdicts) - 1)].any(axis=0)]
-        values = signal.values.copy()
-        values[at] = np.nan
-        kept.append(replace(signal, values=values))
         if len(at):
             examples = ", ".join(f"{value:g}" for value in list(dict.fromkeys(signal.values[at].tolist()))[:3])
             rows = list_rows(log.rows[signal.timeline.samples[at]], _NAMED_OUTLIERS)
             notes.append(f"'{signal.name}' of '{log.source}' is wild ({examples}) at {rows}, and is left out there.")
+            cells = np.bincount(at, minlength=len(mask)) > 0
+            kept[-1] = replace(signal, values=without(signal.values, cells, signal.timeline.breaks))
     return kept, notes
 
 
@@ -227,7 +247,7 @@ def _resampled(log: Log, signals: list[_Signal], step: float) -> Aligned:
     gaps = [f"'{log.source}' has a gap in {', '.join(names)} before {rows}" for rows, names in names_by_rows.items()]
     first = signals[0].timeline
     nearest = np.minimum(np.searchsorted(first.times, grid.times), len(first.times) - 1)
-    return Aligned(values, breaks, log.rows[first.samples[nearest]], None, (), tuple(gaps))
+    return Aligned(values, breaks, log.rows[first.samples[nearest]], None, (), tuple(gaps), is_resampled=True)
 
 
 def _instants(timeline: Timeline) -> Instants:

@@ -14,6 +14,7 @@ Scalar = TypeVar("Scalar", bound=np.generic)
 _WINDOW = 7  # the running median passes steps, and removes runs of up to three samples
 _NOISE_FACTOR = 6  # times the median second difference, which is ten standard deviations of white noise
 _SMALLEST_SPIKE = 0.02  # of the signal's span
+_LARGEST_BEND = 0.1  # of the span; a signal that is rougher than this is not guessed from its neighbours
 _MOST_SUSPECTS = 0.1  # of the samples; any more are the signal itself
 _SAMPLE_SIZE = 100_000
 
@@ -66,6 +67,26 @@ def patched(values: Array, suspect: Mask) -> Array:
     return result
 
 
+def without(values: Array, wild: Mask, breaks: Mask) -> Array:
+    """Where the signal runs straight through a few wild samples, that line stands in for them. The rest become NaN.
+
+    Splitting the record at each would lose the memory of a slow plant.
+    """
+    result = np.where(wild, np.nan, values)
+    runs = Runs(wild)
+    ends = runs.firsts + runs.lengths
+    around = np.column_stack([runs.firsts - 2, runs.firsts - 1, ends, ends + 1])
+    before, across, after = np.diff(result.take(around, mode="clip")).T
+    slope = across / (runs.lengths + 1)
+    bend = runs.lengths * np.maximum(np.abs(before - slope), np.abs(after - slope))
+    span = np.nanmax(result) - np.nanmin(result)
+    roughness = np.median(np.abs(thinned(np.diff(result[np.isfinite(result)], 2))))
+    allowed = np.clip(_NOISE_FACTOR * roughness, _SMALLEST_SPIKE * span, _LARGEST_BEND * span)
+    stretch = np.cumsum(breaks).take(around, mode="clip")
+    straight = runs.where((bend <= allowed) & (runs.lengths <= _WINDOW // 2) & (stretch[:, 0] == stretch[:, -1]))
+    return patched(result, straight)
+
+
 def running_median(signal: Array) -> Array:
     return np.asarray(ndimage.median_filter(signal, _WINDOW, mode="mirror"))
 
@@ -111,17 +132,19 @@ def _spikes(signal: Array, baseline: Array, is_input: bool) -> Mask:
     habit = 3 * np.quantile(thinned(height * (height < span / 4)), 0.99)
     floor = float(max(noise, habit, _SMALLEST_SPIKE * span))
     spikes &= height > 3 * quantum
+    # Beside a value so far out, a move is no sign of a transient if the signal makes such moves anyway.
+    usual_pace = spikes * 1.5 * max(moves.max(), noise / 3)
     if not is_input and height.max() > floor:
         spikes |= (height > max(floor, 3 * quantum)) & (2 * height > ndimage.maximum_filter1d(height, _WINDOW))
     if spikes.mean() > _MOST_SUSPECTS:
         return np.zeros(len(signal), dtype=bool)
     # One that turns out to be real counts against its neighbours.
-    while spikes.any() and ((isolated := _isolated(signal, spikes, floor)) != spikes).any():
+    while spikes.any() and ((isolated := _isolated(signal, spikes, floor, usual_pace)) != spikes).any():
         spikes = isolated
     return spikes
 
 
-def _isolated(signal: Array, spikes: Mask, floor: float) -> Mask:
+def _isolated(signal: Array, spikes: Mask, floor: float, usual_pace: Array) -> Mask:
     """A real transient has a tail, or neighbours that move nearly as fast."""
     smooth = patched(signal, spikes)
     runs = Runs(spikes)
@@ -132,4 +155,5 @@ def _isolated(signal: Array, spikes: Mask, floor: float) -> Mask:
     after = smooth.take(lasts + np.arange(1, 6), mode="clip")
     pace = np.abs(np.diff(np.hstack([before, after]))).max(axis=1)
     tail = np.abs(after[:, 0] - np.median(smooth.take(lasts + np.arange(-2, 5), mode="clip"), axis=1))
-    return runs.where((peak > 3 * pace) & (tail < np.maximum(floor, 0.05 * peak)))
+    is_abrupt = (peak > 3 * pace) | (pace < runs.reduce(np.minimum, usual_pace[spikes]))
+    return runs.where(is_abrupt & (tail < np.maximum(floor, 0.05 * peak)))

@@ -1,5 +1,6 @@
 """When a signal was sampled: its usual step, its gaps, and whether the step changes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ Indices = NDArray[np.int64]
 LONGEST_STRETCH = 10  # no signal is interpolated to more than this many times its rate, unless another is that fast
 _GAP = 1.501  # in usual steps; a logger's rounding may make one step in two half as long again
 _BLOCK = 32  # steps, over which the usual one is found
+_FEWEST_REFRESHES = 30
 _REGULAR = 0.8  # the share of steps near the usual one, in a log that has one
 
 
@@ -66,6 +68,22 @@ def read_timeline(clock: Clock, present: Mask | None, source: str, origin: float
     return Timeline(clock, samples, times, breaks, step, is_even, is_regular, present is None, repeats)
 
 
+def refresh_period(output: Array, inputs: Sequence[Array]) -> tuple[int, int]:
+    """A logger may repeat a slow sensor's last reading. Returns the rows between fresh readings, and the first one."""
+    period, changes = _period_of_changes(output)
+    if period < 2 or len(changes) < _FEWEST_REFRESHES:
+        return 1, 0
+    # A fast plant with no noise also changes only when its input does.
+    if any(own % period == 0 and 2 * len(moves) > len(changes) for own, moves in map(_period_of_changes, inputs)):
+        return 1, 0
+    return period, int(changes[0] % period)
+
+
+def _period_of_changes(values: Array) -> tuple[int, Indices]:
+    changes = np.flatnonzero(np.abs(np.diff(values)) > 0) + 1
+    return int(np.gcd.reduce(np.diff(changes))), changes
+
+
 def complete_rows(values: Array) -> Mask:
     return np.asarray(np.isfinite(values).all(axis=1))
 
@@ -93,7 +111,7 @@ def _gaps(steps: Array) -> tuple[Mask, bool]:
     padded = np.pad(steps, 1, constant_values=np.inf)
     neighbour = np.minimum(padded[at], padded[at + 2])
     jitter = (neighbour > 0) & (steps[at] + neighbour < (_GAP + 1) * usual[long])
-    gaps = (steps < 0) | (steps > LONGEST_STRETCH * high * np.median(forward) * (1 + 1e-6))
+    gaps = (steps < 0) | (steps > LONGEST_STRETCH * high * _time_weighted_median(usual) * (1 + 1e-6))
     gaps[at[~jitter]] = True
     return gaps, is_regular
 

@@ -137,6 +137,7 @@ CHANGES = np.sort(np.append(np.arange(0, 60, HOLD), np.random.default_rng(0).uni
         (interleaved(CHANGES, TENTHS), 0.1, 1e-6),
         (sampled(np.append(np.arange(0, 20, 0.05), np.arange(20, 60, 0.08))), 0.08, 0.1),
         (sampled(np.append(np.arange(0, 40, 0.05), np.arange(40, 60, 0.25))), 0.05, 0.2),
+        (sampled(np.append(np.arange(2000) / 100, np.arange(100, 300) / 5)), 0.2, 1e-6),
     ],
 )
 def test_other_clocks_and_rates_come_onto_one_grid(log, step, error):
@@ -145,6 +146,20 @@ def test_other_clocks_and_rates_come_onto_one_grid(log, step, error):
     assert table.sample_time == pytest.approx(step) and (record.stop - record.start) * step > 59
     assert plant_error(table) < error
     assert "resampled" in table.notes[0] and "'u' (every" in table.notes[0]
+
+
+def test_a_slow_sensors_repeated_readings_are_not_samples():
+    stale = response(TENTHS[np.arange(600) // 5 * 5])
+    table = aligned(Log.from_columns({"time [s]": TENTHS, "u": command(TENTHS), "y": stale}))
+    assert table.sample_time == 0.5 and plant_error(table) < 1e-6 and "every 5 rows" in table.notes[0]
+    t = np.arange(800) / 10
+    assert aligned(Log.from_columns({"time [s]": t, "u": command(t), "y": 2 * command(t)})).notes == ()
+
+
+def test_with_no_clock_the_sample_time_is_that_of_the_fastest_signal():
+    log = Log.from_columns({"u": command(TENTHS), "y": np.where(np.arange(600) % 5, np.nan, response(TENTHS))})
+    table = aligned(log, sample_time=0.1)
+    assert table.sample_time == 0.5 and plant_error(table) < 1e-6
 
 
 def test_uneven_steps_are_resampled():

@@ -64,6 +64,7 @@ REAL = {
     "steps of a fast plant": driven(steps, pole=0.0, noise=0),
     "PRBS": driven(lambda rng: 100.0 * rng.integers(0, 2, ROWS), pole=0.1),
     "white noise": driven(lambda rng: rng.normal(0, 30, ROWS)),
+    "white noise, long dead time": driven(lambda rng: rng.normal(0, 30, ROWS), delay=60),
     "heavy tails": driven(lambda rng: 5 * rng.standard_t(1.5, ROWS), pole=0.3),
     "pulses alone": driven(lambda rng: pulses(rng, 10, 100.0)),
     "pulses alone, through a fast plant": driven(lambda rng: pulses(rng, 10, 100.0), pole=0.0),
@@ -90,7 +91,7 @@ REAL = {
 
 def left_out(u, y, **options):
     table = align(Log.from_columns({"u": u, "y": y}), ["u"], ["y"], **options)
-    return [np.flatnonzero(np.isnan(column)).tolist() for column in table.values.T], table.notes
+    return [np.flatnonzero(changed).tolist() for changed in np.not_equal(table.values.T, [u, y])], table.notes
 
 
 @pytest.mark.parametrize("kind", REAL)
@@ -108,7 +109,11 @@ SPOILED = [
     ("steps", 0, [0, 710, 711, 1499], -9999),
     ("steps", 0, [710], 1000),
     ("steps", 0, list(range(700, 710)), 65535),
+    ("steps", 0, [710], 400),
     ("PRBS", 0, [700], 65535),
+    ("PRBS", 1, [700], -127),
+    ("white noise, long dead time", 0, [700, 1490], 65535),
+    ("a large pulse, a slow plant", 1, list(range(0, ROWS, 50)), 65535),
     ("PRBS", 1, [700], 850),
     ("white noise", 0, [700], 9999),
     ("a coarse sensor", 1, [700], -127),
@@ -132,6 +137,25 @@ def test_wild_values_are_left_out_and_named(kind, column, rows, value):
     found, (note,) = left_out(*spoiled(np.random.default_rng(0), kind, column, rows, value))
     assert (found[column], found[1 - column]) == (rows, [])
     assert note.startswith(f"'{'uy'[column]}' of 'log' is wild") and f" {rows[0] + 1}," in note
+
+
+@pytest.mark.parametrize("hold", [1, 5, 50])
+def test_wild_values_do_not_vouch_for_one_another(hold):
+    rng = np.random.default_rng(0)
+    u = steps(rng, hold)
+    y = plant(rng, u, pole=0.99, delay=20)
+    of_u, of_y = np.sort(rng.choice(ROWS, (2, 50), replace=False))
+    u[of_u], y[of_y] = 65535, -127
+    assert left_out(u, y)[0] == [of_u.tolist(), of_y.tolist()]
+
+
+@pytest.mark.parametrize(("kind", "records"), [("steps", 1), ("PRBS", 3)])
+def test_the_record_is_split_only_where_the_neighbours_cannot_stand_in(kind, records):
+    clean = np.array(REAL[kind](np.random.default_rng(0)))
+    u, y = spoiled(np.random.default_rng(0), kind, [0, 1], [710, 915], 65535)
+    table = align(Log.from_columns({"u": u, "y": y}), ["u"], ["y"])
+    assert len(table.records) == records
+    assert np.nanmax(np.abs(table.values - clean.T) / np.ptp(clean, axis=1)) < 0.05
 
 
 def test_a_garbled_row_is_left_out_whole():

@@ -136,6 +136,7 @@ def test_simulate_puts_interleaved_rows_on_a_grid(saved):
     run = simulate(saved, Log.from_columns({"time [s]": np.arange(len(u)) // 2, "<b>u": u, "y": y}))
     np.testing.assert_allclose(run.predicted, simulate(saved, log).predicted)
     assert "resampled" in run.notes[0]
+    np.testing.assert_array_equal(run.rows, np.arange(1, len(u), 2))
 
 
 @pytest.mark.slow
