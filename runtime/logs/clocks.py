@@ -36,6 +36,7 @@ _SECONDS_PER_UNIT = {
     for spelling in spellings.split()
 }
 _UNIX_TIMES = (1e9, 4.1e9)  # the years 2001 to 2099, in seconds
+_SPREADSHEET_DAYS = (36_526, 73_050)  # the years 2000 to 2099
 _TICKS_FROM = 1000  # a step this large, with no unit, is more likely ticks than seconds
 _SHORTEST_CLOCK = 8  # fewer rows may rise evenly by chance
 _SHORTEST_EXPERIMENT = 50  # a clock that restarts more often than this is a counter wrapping round
@@ -166,6 +167,9 @@ def _read_clock(log: Log, column: int | None) -> Clock:
     if seconds is None and (unit := _unix_unit(middle, step)):
         seconds = _SECONDS_PER_UNIT[unit]
         notes.append(f"{where} is read as Unix time in {unit}.")
+    elif seconds is None and _counts_days(name, middle, step):
+        seconds = _SECONDS_PER_UNIT["day"]
+        notes.append(f"{where} is read as a spreadsheet's dates, in days.")
     elif seconds is None:
         seconds = 1.0
         scale, doubt = _unitless(where, name, step)
@@ -199,6 +203,13 @@ def _unix_unit(stamp: float, step: float) -> str | None:
             uptime = {"s": _looks_like_ticks(step), "ms": step >= 1e5 and step % 60_000 != 0}.get(unit, False)
             return None if uptime else unit
     return None
+
+
+def _counts_days(name: str, stamp: float, step: float) -> bool:
+    """Seconds since midnight have the same size, but are not named as dates, and seldom step by 1/86,400."""
+    seconds = step * _SECONDS_PER_UNIT["day"]
+    is_whole = any(abs(seconds / whole - 1) < 0.005 for whole in (1, 2, 5, 10, 15, 20, 30, 60))
+    return _SPREADSHEET_DAYS[0] < stamp < _SPREADSHEET_DAYS[1] and (is_whole or _words(name).startswith("date"))
 
 
 def _stated_unit(log: Log, column: int) -> float | None:

@@ -115,6 +115,8 @@ def read_log(path: str | Path, *, sheet: str | None = None) -> Log:
     path = Path(path)
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no file '{path}'. Check the path of the log.")
+    if path.is_file() and not path.stat().st_size:
+        raise InputError(f"'{path}' is empty, with no rows of numbers. Check that the logger wrote it.")
     try:
         return _log_of(str(path), read_table(path, sheet))
     except OSError as error:

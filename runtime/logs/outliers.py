@@ -120,7 +120,7 @@ class _Arx:
         return np.maximum.accumulate(np.vstack([np.zeros_like(self.noise), sure]), axis=0)
 
     def _margin(self, leverage: Array) -> Array:
-        return _SURE * np.outer(np.sqrt(np.abs(leverage)), self.noise)
+        return np.outer(np.sqrt(np.abs(leverage)), _SURE * self.noise)
 
     def _regressors(self, inputs: Array, outputs: Array, rows: Indices) -> Array:
         """Before its record, a signal is taken to have been steady."""
@@ -145,7 +145,9 @@ def _unexplained(model: _Arx, column: int, spikes: Runs, raw: Array) -> Mask:
     remembered = np.abs(model.predict(clean, raw, later) - model.predict(clean, clean, later))[:, output]
     span = _span(clean[:, column])
     initial_state = (model.record_start[rows] == rows) & (remembered < heights / 4) & (heights < 2 * span)
-    return np.asarray((np.min(errors, axis=0) > np.maximum(heights / 2, _NOISE_PEAK * model.noise[output])) & ~initial_state)
+    return np.asarray(
+        (np.min(errors, axis=0) > np.maximum(heights / 2, _NOISE_PEAK * model.noise[output])) & ~initial_state
+    )
 
 
 def _unanswered(model: _Arx, column: int, pulses: Runs, raw: Array) -> Mask:

@@ -18,7 +18,7 @@ SAMPLE_ROWS = 500
 _CHUNK_ROWS = 20_000
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?A]$)|%|//|```")  # but not a spreadsheet's #N/A or #DIV/0!
 _UNIT = re.compile(
-    r"[(\[].*[)\]]|[mkµμunM]?(s|V|A|m|N|W|Pa|Hz|g|bar|Nm)|.*[/%°].*|deg.*|rad|rpm|sec|min|h|[KCF1-]"
+    r"[(\[].*[)\]]|[mkµμunM]?(s|V|A|m|N|W|Pa|Hz|g|bar|Nm)|[^(\[]*[/%°].*|deg.*|rad|rpm|sec|min|h|[KCF1-]"
     r"|(?i:(milli|micro)?(second|volt|amp|ampere|watt)s?)"
 )
 

@@ -92,6 +92,7 @@ def test_rough_stamps_leave_even_rows_as_they_are(stamps):
         ("Zeit (µs)", 1e6, 0),
         ("timeus", 1e6, 0),
         *(("%time", per_second, 1.7e9) for per_second in (1, 1e3, 1e6, 1e9)),
+        ("Date", 1 / 86400, 45_000 * 86400),
         ("field.header.stamp", 1e9, 1.7e9),
     ],
 )

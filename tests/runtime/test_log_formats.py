@@ -62,11 +62,12 @@ def test_labview_text(tmp_path, text):
         "x-axis,1,2\nsecond,Volt,Volt\n" + lines("{t:+E},{u:+E},{y:+E}"),
         "Record Length,40,\nSource,CH1,CH2\nSecond,Volt,Volt\n" + lines("{t},{u},{y}"),
         "Model,MSO54\nSample Interval,0.01\nVertical Units,V,V\n\nTIME,CH1,CH2\n" + lines("{t},{u},{y}"),
+        "Clock,Probes,Probes\ntime [s],CH1 [%],CH2 [°C]\n" + lines("{t},{u},{y}"),
         "Time,CH1,CH2\n(ms),(V),(V)\n\n" + lines("{k}0,{u},{y}"),
     ],
 )
 def test_oscilloscope_text(tmp_path, text):
-    (tmp_path / "log.csv").write_text(text)
+    (tmp_path / "log.csv").write_text(text, encoding="utf-8")
     check(tmp_path / "log.csv", "CH1", "CH2")
 
 
@@ -124,7 +125,7 @@ def test_parquet(tmp_path, when):
 
 def test_parquet_without_its_library_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    (tmp_path / "log.parquet").touch()
+    (tmp_path / "log.parquet").write_bytes(b"PAR1")
     with pytest.raises(InputError, match="pip install pyarrow"):
         read_log(tmp_path / "log.parquet")
 
