@@ -3,7 +3,7 @@
 from .control.dither import dither
 from .control.ensemble import ensemble
 from .control.lqi import Lqi, ScheduledLqi
-from .control.mpc.controller import Mpc, with_mpc
+from .control.mpc.controller import Mpc, tuned_mpc, with_mpc
 from .control.mrac.controller import Mrac
 from .control.mrac.uncertainty import Adaptation
 from .control.pid import Pid, pid_controller
@@ -53,6 +53,7 @@ __all__ = [
     "quadratic_model",
     "spsa_controller",
     "supervisor",
+    "tuned_mpc",
     "with_estimator",
     "with_learner",
     "with_mpc",

@@ -24,23 +24,25 @@ LARGE = -2.0, 20.0  # deg of commanded angle of attack
 TRAVEL, RATE = short_period.ELEVATOR_LIMIT, short_period.ELEVATOR_RATE_LIMIT * SAMPLE_TIME
 LOW, HIGH = [-15, -80], [35, 80]  # of alpha and q
 TRIM = F16Longitudinal().state
+HORIZON, MOVES = 30, 6
 MPC = Mpc(
     command="elevator",
     feedback={"motion": "next motion"},
     weights=[1, 0],
-    horizon=30,
-    moves=6,
+    horizon=HORIZON,
+    moves=MOVES,
     change_penalty=1.0,  # at which the elevator is about as busy as the baseline makes it
     rate=RATE,
     delay=1,
     initial=TRIM.elevator,
     measurement_gain=0.5,
     offset_gain=0.05,
+    terminal=False,
     iterations=64,
     preview=True,
     diagnostics=True,
 )
-QUIET_COST = MPC.horizon * 0.01**2  # of an error as small as the noise; in level flight a cost can be nearly zero
+QUIET_COST = HORIZON * 0.01**2  # of an error as small as the noise; in level flight a cost can be nearly zero
 GOALS = {
     "rms on large commands is no worse than the baseline's": lambda m: m["rms"] <= m["rms_baseline"],
     "the plans cost within 5% of scipy's": lambda m: max(m["cost_ratio"], m["cost_ratio_worst"]) <= 1.05,
@@ -64,7 +66,7 @@ ACTUATOR = np.block(
 )  # (position, rate, last demand, demand) to the next three
 # From the reference model's (r, r', goal) to r at each sample that the plan can reach.
 _course = np.vstack([REFERENCE.transition, [0, 0, 1]])
-PREVIEW = np.array([np.linalg.matrix_power(_course, MPC.delay + 1 + k)[0] for k in range(MPC.horizon)])
+PREVIEW = np.array([np.linalg.matrix_power(_course, MPC.delay + 1 + k)[0] for k in range(HORIZON)])
 
 
 def identified(rng: np.random.Generator, steps: int = 5000) -> Regressor:
@@ -109,8 +111,8 @@ def fly(runner: Runner, goals: Array, seed: int, more_sensors: tuple[str, ...] =
 
 def costs(network: Regressor, outputs: Array) -> tuple[float, float]:
     """The cost of the plan that the C gave, and the least that SLSQP finds, both on PyTorch's network in float64."""
-    plan, state, offset, course, (last,) = np.split(outputs[1:], np.cumsum([MPC.moves, 5, 2, 3]))
-    interpolation = MPC.shares(np.arange(MPC.horizon))
+    plan, state, offset, course, (last,) = np.split(outputs[1:], np.cumsum([MOVES, 5, 2, 3]))
+    interpolation = MPC.shares(np.arange(HORIZON))
 
     def cost(plans: Array) -> Array:
         demands = np.column_stack([np.full(len(plans), last), plans @ interpolation.T])
@@ -126,17 +128,17 @@ def costs(network: Regressor, outputs: Array) -> tuple[float, float]:
         return np.asarray(np.sum(errors**2 + np.diff(demands) ** 2 * MPC.change_penalty, axis=1))
 
     ours = cost(plan[None])[0]
-    fd_steps = 1e-5 * np.eye(MPC.moves)
+    fd_steps = 1e-5 * np.eye(MOVES)
 
     def with_gradient(knots: Array) -> tuple[float, Array]:
         values = cost(np.vstack([knots, knots + fd_steps, knots - fd_steps])) / ours
         return values[0], np.subtract(*np.split(values[1:], 2)) / 2e-5
 
     room = RATE * np.append(1, np.diff(MPC.knots))
-    before = last * np.eye(MPC.moves)[0]
-    rates = LinearConstraint(np.diff(np.eye(MPC.moves), axis=0, prepend=0), before - room, before + room)
-    limits = {"bounds": [(-TRAVEL, TRAVEL)] * MPC.moves, "constraints": rates}
-    best = minimize(with_gradient, np.full(MPC.moves, last), jac=True, method="SLSQP", tol=1e-7, **limits)
+    before = last * np.eye(MOVES)[0]
+    rates = LinearConstraint(np.diff(np.eye(MOVES), axis=0, prepend=0), before - room, before + room)
+    limits = {"bounds": [(-TRAVEL, TRAVEL)] * MOVES, "constraints": rates}
+    best = minimize(with_gradient, np.full(MOVES, last), jac=True, method="SLSQP", tol=1e-7, **limits)
     if not best.success:
         raise tt.CheckError(f"SLSQP did not converge, so there is no cost to compare with: {best.message}.")
     return ours, best.fun * ours

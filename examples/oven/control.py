@@ -40,10 +40,11 @@ SPSA = Spsa(scale=4, lookahead=120, trial=12, headroom=1.9)
 GRAY_BOX = GrayBox(gain=0.25, decay=0.018, rest=22, noise=0.2, drift=0.02)
 LINEAR = linear_model(TEMPERATURES, POWERS, GRAY_BOX)
 QUADRATIC = quadratic_model(TEMPERATURES, POWERS, GRAY_BOX, coupling=0.01)
+HORIZON = 10
 MPC = Mpc(
     command="powers",
     feedback={"temperatures": "next temperatures"},
-    horizon=10,
+    horizon=HORIZON,
     change_penalty=10,
     uneven_penalty=0.2,
     preview=True,
@@ -99,7 +100,7 @@ def bake(
         runners[part].reset()
     controller = runners[PARTS[way][0]]
     recipe = ramp_and_hold(SAMPLE_TIME, hold)
-    preview = np.repeat(np.pad(recipe[STRIDE - 1 :: STRIDE], (0, MPC.horizon), "edge"), SENSORS)
+    preview = np.repeat(np.pad(recipe[STRIDE - 1 :: STRIDE], (0, HORIZON), "edge"), SENSORS)
     applied = np.zeros((STRIDE, SOURCES))
     before = np.zeros(SENSORS)
     planned = np.zeros(SOURCES)
@@ -109,7 +110,7 @@ def bake(
         nonlocal before, planned
         if step % STRIDE == 0:
             acted = applied.mean(axis=0)
-            aims = preview[step // STRIDE * SENSORS :][: MPC.horizon * SENSORS]
+            aims = preview[step // STRIDE * SENSORS :][: HORIZON * SENSORS]
             if step:
                 controller.call("learn", np.concatenate([before, acted, measured]))
             before, planned = measured, runners["dither"].step(controller.step(np.concatenate([measured, aims, acted])))

@@ -14,7 +14,7 @@ B = np.array([[0.3, 0.1, 0.05], [0.02, 0.1, 0.25]])
 X = tt.input("x", 2, low=-20, high=20)
 U = tt.input("u", 3, low=[0, 0, -1], high=[2, 1, 3])
 LINEAR = tt.program([X, U], {"next": A @ X + B @ U})
-MPC = Mpc(command="u", feedback={"x": "next"}, horizon=8, change_penalty=[0.2, 0.1, 0.3], diagnostics=True)
+MPC = Mpc(command="u", feedback={"x": "next"}, horizon=8, weights=1, change_penalty=[0.2, 0.1, 0.3], diagnostics=True)
 
 
 def least_cost_plan(advance, x, wanted, mpc, low, high):
@@ -53,7 +53,7 @@ def least_cost_plan(advance, x, wanted, mpc, low, high):
     ],
 )
 def test_a_linear_plan_is_scipys(changes):
-    mpc = replace(MPC, initial=0.5, preview=True, **changes)
+    mpc = replace(MPC, initial=0.5, preview=True, terminal=False, **changes)
     x, wanted = np.array([1.0, -2.0]), np.linspace([2, 0], [6, 0.5], mpc.horizon)
     best, cost = least_cost_plan(lambda x, u: A @ x + B @ u, x, wanted, mpc, *U.node.data.range)
     quick, converged = (
@@ -72,6 +72,7 @@ def test_a_nonlinear_plan_is_scipys_with_a_held_input_and_a_loop_in_the_model():
     torque, load = tt.input("u", 1, low=-2, high=2), tt.input("load", low=0, high=1)
     (later,), _ = tt.loop(2, lambda _, x: ([swing(x[0], torque, load, tt)], []), [X])
     mpc = replace(MPC, moves=4, change_penalty=0.5, weights=[1, 0], rate=0.6, initial=0, linearisations=25)
+    mpc = replace(mpc, terminal=False)
     x, wanted = np.array([0.3, 0.0]), np.tile([1.5, 0], (mpc.horizon, 1))
     best, _ = least_cost_plan(lambda x, u: swing(swing(x, u, 0.7, np), u, 0.7, np), x, wanted, mpc, [-2], [2])
     outputs = ReferenceRunner(with_mpc(tt.program([X, torque, load], {"next": later}), mpc)).step([*x, 0.7, 1.5])
@@ -87,7 +88,7 @@ def with_its_own_state():
 @pytest.mark.parametrize(("model", "feedback"), [(lambda: LINEAR, {"x": "next"}), (with_its_own_state, {})])
 def test_the_c_leaves_no_offset_on_a_wrong_model_and_keeps_to_the_limits(model, feedback):
     mpc = replace(MPC, feedback=feedback, horizon=6, moves=2, rate=0.05, high=[1.5, 1, 3], delay=1, diagnostics=False)
-    build = compile_model(with_mpc(model(), mpc), target="generic", horizon=20)
+    build = compile_model(with_mpc(model(), replace(mpc, initial=0)), target="generic", horizon=20)
     assert build.report["precision"] == "int32"
     runner, x, commands = build.host(), np.zeros(2), [np.zeros(3)]
     for _ in range(500):
@@ -165,7 +166,7 @@ def test_switching_keeps_each_mean_within_a_sample_of_its_duty():
         ({"feedback": {}}, "nothing to predict"),
         ({"moves": 9}, "`moves` is 9"),
         ({"horizon": 2.5}, "`horizon` is 2.5"),
-        ({"horizon": 30, "moves": 30}, "past the limit"),
+        ({"horizon": 30, "moves": 30, "linear": False}, "past the limit"),
         ({"change_penalty": 0}, "`change_penalty` must be positive"),
         ({"weights": 0}, "no output has a weight"),
         ({"weights": [1, 1, 1]}, "one for each of 2"),

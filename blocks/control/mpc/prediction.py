@@ -3,59 +3,120 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
 from .... import codegen as tt
 from ....codegen import Array, InputError, Interval, Value
 from ...plants.jacobian_bounds import bounded_rows
-from ...plants.model import PlantModel
-from ...plants.signals import part, spread
+from ...plants.signals import spread, trained_range
+from ...plants.sources import peak_response
+from .linear import Linear, kalman_gain
+from .problem import Problem, nonzero
 
 MAX_SENSITIVITY = 256.0  # widths of a state's range, for one width of the command's
+STATE_MARGIN = 8.0  # times what signals within their trained ranges lead to
 
 Point = Mapping[Value, Value]  # a value for each of the model's inputs and states
 
 
 class Predictor:
-    """A plant's f and h at symbolic points, for the states x that the tracked outputs y or its learning depend on.
+    """A plant's f and h at symbolic points, for the states x that the problem's y or the model's learning depend on.
 
-    `tracked` picks y from the plant's outputs. One that is fed back is that element of x; `sensed` lists the others.
+    A point is x, the commands and the measured disturbances. `scale` takes one to scaled units.
     """
 
-    def __init__(self, plant: PlantModel, tracked: Array) -> None:
-        self.plant = plant
-        self.fed_back = plant.fed_back
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.plant = plant = problem.plant
         self.held = plant.disturbance_inputs
-        outputs = tt.join(plant.observed.values())[tracked]
-        self.sensed = np.flatnonzero(np.hstack([[s.role == "output"] * s.size for s in plant.observed])[tracked])
         learners = [entry for entry in plant.program.entries.values() if entry.learns]
         learning = [
             value for entry in learners for value in (*tt.outputs_of(entry).values(), *tt.updates_of(entry).values())
         ]
-        next_states = plant.memory_behind([outputs, *learning])
+        next_states = plant.memory_behind([problem.values, *learning])
         self._states = list(next_states)
         states = plant.state_signal(next_states)
-        unknowns = [*self._states, *plant.command_inputs]
-        self._outputs = outputs
         self._next = tt.join(next_states.values())
-        variables = tt.variables_of([self._outputs, self._next])
-        if set(plant.command_inputs).isdisjoint(variables):
+        if set(plant.command_inputs).isdisjoint(tt.variables_of([problem.values[problem.weighted], self._next])):
             raise InputError("the command has no effect on the tracked outputs. Check `command` and `weights`.")
 
         assert states.range and states.initial is not None
-        self.range = states.range
-        self.initial = states.initial
-        self.tracked = part(plant.outputs, tracked, "tracked")
-        self.radius = np.where(self.range.radius > 0, self.range.radius, 1.0)
+        self.range, self.initial = states.range, states.initial
+        if problem.fitted:  # it starts as its log did, which may be nowhere near rest
+            with suppress(InputError):
+                edges = np.cumsum([x.size for x in plant.next_state])
+                resting = dict(zip(plant.next_state, np.split(plant.trim().state, edges), strict=False))
+                self.initial = np.hstack([resting.get(x, np.asarray(x.signal.initial).ravel()) for x in self._states])
+            self.range = self._reachable()
+
+    @property
+    def radius(self) -> Array:
+        return nonzero(self.range.radius)
+
+    @property
+    def scale(self) -> Interval:
+        return Interval(*np.hstack([self.range, self.problem.limits, trained_range(self.plant.disturbances)]))
+
+    @property
+    def first_point(self) -> Array:
+        return np.pad((self.initial - self.range.middle) / self.radius, (0, len(self.scale.low) - len(self.radius)))
+
+    def _reachable(self) -> Interval:
+        """The range of x, cut down where it is far wider than an observer could ever make of the inputs and outputs."""
+        a, b, c, d = self.linearised(self.first_point).part(-1, np.arange(self.problem.sensors))
+        gain = a @ kalman_gain(a, c, b @ b.T, np.eye(len(c)))
+        reach = STATE_MARGIN * peak_response(a - gain @ c, np.hstack([b - gain @ d, gain]))
+        near = np.clip(self.initial + np.outer([-1, 1], reach * self.radius), *self.range)
+        return Interval(*np.where((reach > 0) & (reach < 0.1), near, self.range))
+
+    def _jacobian(self, values: Value, units: Array) -> Jacobian:
+        plant = self.plant
+        variables = tt.variables_of([self.problem.values, self._next])
         calibration = None if all(variable.signal.range for variable in variables) else plant.calibration
-        radius = np.append(self.radius, np.ones(plant.commands.size))
-        self.state_jacobian = Jacobian(bounded_rows(self._next, self.radius, unknowns, radius, calibration))
-        self.output_jacobian = Jacobian(
-            bounded_rows(self._outputs, np.ones(len(tracked)), unknowns, radius, calibration)
-        )
-        self.linear = all(np.array_equal(*each.bounds) for each in (self.state_jacobian, self.output_jacobian))
+        radius = np.append(self.radius, self.problem.limits.radius)
+        return Jacobian(bounded_rows(values, units, [*self._states, *plant.command_inputs], radius, calibration))
+
+    @cached_property
+    def state_jacobian(self) -> Jacobian:
+        return self._jacobian(self._next, self.radius)
+
+    @cached_property
+    def output_jacobian(self) -> Jacobian:
+        return self._jacobian(self.problem.values, self.problem.unit)
+
+    @cached_property
+    def _functions(self) -> list[Callable[[Array], Array]]:
+        """f and h side by side, and their Jacobian, of physical points."""
+        point = tt.input("(point)", len(self.scale.low), low=self.scale.low, high=self.scale.high)
+        given = spread(point, [*self._states, *self.plant.command_inputs, *self.held])
+        both = tt.join(_evaluated([self._next, self.problem.values], given, packed=False))
+        return [tt.evaluator([point], value) for value in (both, tt.jacobian(both, point))]
+
+    def evaluate(self, points: Array) -> Array:
+        """f and h side by side, of scaled points."""
+        with np.errstate(all="ignore"):
+            results = self._functions[0](points * nonzero(self.scale.radius) + self.scale.middle)
+        centre, unit = np.append(self.range.middle, self.problem.centre), np.append(self.radius, self.problem.unit)
+        return np.asarray(np.nan_to_num((results - centre) / unit, posinf=0, neginf=0))
+
+    def linearised(self, point: Array) -> Linear:
+        radius, count = nonzero(self.scale.radius), len(self.radius)
+        with np.errstate(all="ignore"):
+            slopes = np.nan_to_num(self._functions[1](point * radius + self.scale.middle), posinf=0, neginf=0)
+        slopes = slopes * radius / np.append(self.radius, self.problem.unit)[:, None]
+        rows = np.column_stack([slopes, self.evaluate(point) - slopes @ point])
+        return Linear(*(block for side in np.vsplit(rows, [count]) for block in np.hsplit(side, [count])))
+
+    def scaled(self, x: Value) -> Value:
+        return (x - self.range.middle) / self.radius
+
+    def scaled_held(self, held: Sequence[Value]) -> Value:
+        scale = trained_range(self.plant.disturbances)
+        return (tt.join(held) - scale.middle) / nonzero(scale.radius) if held else tt.lift([])
 
     def at(self, x: Value, u: Value, held: Sequence[Value]) -> Point:
         given = dict(zip(self.held, held, strict=True))
@@ -65,28 +126,25 @@ class Predictor:
         """The model's own states, as parts of x."""
         return {state: part for state, part in spread(x, self._states).items() if not state.is_input}
 
-    def next_state(self, point: Point, drift: Value, packed: bool = False) -> Value:
-        """f, with a drift added to the inputs that are fed back.
-
-        A packed learned layer has the tuned kernels, but each use of one takes its own copy of the weights in RAM.
-        """
-        (x,) = _evaluated([self._next], point, packed)
-        return tt.clip(tt.concatenate([x[: drift.size] + drift, x[drift.size :]]), *self.range)
+    def next_state(self, point: Point, packed: bool = False) -> Value:
+        """A packed learned layer has the tuned kernels, but each use takes its own copy of the weights in RAM."""
+        return _evaluated([self._next], point, packed)[0]
 
     def outputs(self, point: Point, packed: bool = False) -> Value:
-        return _evaluated([self._outputs], point, packed)[0]
+        """Scaled."""
+        return (_evaluated([self.problem.values], point, packed)[0] - self.problem.centre) / self.problem.unit
 
-    def max_sensitivity(self, steps: int, unit: Array) -> float:
-        """A bound on how far any command, of this radius, can move any of x over its own radius in so many steps."""
+    def max_sensitivity(self, steps: int) -> float:
+        """A bound on how far any scaled command can move any of the scaled x in so many steps."""
         a, b = np.hsplit(self.state_jacobian.bounds.magnitude, [len(self.radius)])
         bound = np.zeros(len(a))
         for _ in range(steps):
-            bound = np.minimum(a @ bound + (b * unit).max(axis=1), MAX_SENSITIVITY)
+            bound = np.minimum(a @ bound + b.max(axis=1), MAX_SENSITIVITY)
         return float(bound.max())
 
 
 class Jacobian:
-    """The rows of a Jacobian [A B], with respect to x over its radius and to u."""
+    """The rows of a Jacobian [A B], with respect to the scaled x and u."""
 
     def __init__(self, rows: Iterable[tuple[Value, Interval]]) -> None:
         self._rows, bounds = zip(*rows, strict=True)
@@ -97,15 +155,15 @@ class Jacobian:
                 "singularity outside them, or clip the argument."
             )
 
-    def chained(self, point: Point, sensitivity: Value, basis: Value, unit: Array) -> Value:
-        """A @ sensitivity + B @ du, for u = unit * (basis @ knots). There is a column for each element of each knot.
+    def chained(self, point: Point, sensitivity: Value, basis: Value, fed: Value | None = None) -> Value:
+        """A @ sensitivity + B @ du, where du is `basis` on the knots, plus `fed`. A column is an element of a knot.
 
         Rows with the same zeros are multiplied together, so a delay line or a block structure wastes no products.
         """
         count = len(sensitivity)
         alike = defaultdict(list)
-        for number, nonzero in enumerate(self.bounds.magnitude > 0):
-            alike[tuple(np.flatnonzero(nonzero[:count])), nonzero[count:].any()].append(number)
+        for number, used in enumerate(self.bounds.magnitude > 0):
+            alike[tuple(np.flatnonzero(used[:count])), used[count:].any()].append(number)
 
         def block(numbers: list[int], columns: Array) -> Value:
             low, high = (side[numbers][:, columns] for side in self.bounds)
@@ -119,8 +177,10 @@ class Jacobian:
             if columns:
                 total += tt.sum(block(numbers, np.array(columns))[:, None] * sensitivity[list(columns)].transpose(), -1)
             if commanded:
-                direct = block(numbers, count + np.arange(len(unit))) * unit
+                direct = block(numbers, np.arange(count, self.bounds.low.shape[1]))
                 total += (direct[:, None] * basis[:, None]).reshape(*total.shape)
+                if fed is not None:
+                    total += tt.sum(direct[:, None] * fed.transpose(), -1)
             products.append(total)
         return tt.concatenate(products)[np.argsort(np.concatenate(list(alike.values())))]
 
