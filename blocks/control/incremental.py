@@ -6,7 +6,6 @@ and the only integrator is the limited command itself, which cannot wind up.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import codegen as tt
-from ...codegen import Array, Program, Value
-from .goals import Goals, physical, scaled
+from ...codegen import Array, Value
+from .goals import Goals
 
 MAX_EXCESS = 8.0  # of a scaled command
 SCHEDULED_RANGE = 1.1  # beyond it, the gains stay as they are there
@@ -59,7 +58,7 @@ class Terms:
         for kind, (span, rates) in enumerate(zip(self.spans, self.lags, strict=True)):
             for stage, rate in enumerate(rates):
                 followed = sum(self._counts) + len(rows) - len(span) + np.arange(len(span)) if stage else span
-                rows += [(kind, origin, source, rate) for origin, source in zip(span, followed, strict=True)]
+                rows += [(kind, int(origin), int(source), rate) for origin, source in zip(span, followed, strict=True)]
         return np.array(rows).T
 
     @property
@@ -121,62 +120,37 @@ class IncrementalLaw:
 
     def advance(self, outputs: Value, set_points: Value, disturbances: Value, memory: Memory) -> Memory:
         """One sample, on scaled signals."""
-        terms, max_move = self.terms, self.terms.goals.max_move
-        with tt.named("terms"):
-            signals = tt.concatenate([outputs, memory.commands, set_points, disturbances, memory.lags])
-            values = terms.of(signals)
-            lags = memory.lags + terms.rates * values[len(self.gains) :]
+        terms = self.terms
+        signals = tt.concatenate([outputs, memory.commands, set_points, disturbances, memory.lags])
+        values = terms.of(signals)
+        move = self.move(values, np.arange(terms.size), signals[terms.conditions])
+        commands, _, excess = self.limited(move + memory.excess, memory.commands)
+        return Memory(commands, excess, memory.lags + terms.rates * values[len(self.gains) :])
+
+    def move(self, values: Value, columns: Array, conditions: Value) -> Value:
+        """What some of the terms ask of the commands. `columns` says which they are."""
         with tt.named("gains"):
-            move = self.gains @ values
-        if len(self.layer):
-            with tt.named("schedule"):
-                conditions = tt.clip(signals[terms.conditions], -SCHEDULED_RANGE, SCHEDULED_RANGE)
-                units = tt.tanh(self.layer[:, :-1] @ conditions + self.layer[:, -1])
-            with tt.named("scheduled gains"):
-                moves = self.unit_gains.reshape(-1, len(terms.scheduled)) @ values[terms.scheduled]
-                move += tt.sum(moves.reshape(units.size, -1) * units[:, None], axis=0)
+            move: Value = self.gains[:, columns] @ values
+        if not (len(self.layer) and np.isin(columns, self.terms.scheduled).any()):
+            return move
+        with tt.named("schedule"):
+            conditions = tt.clip(conditions, -SCHEDULED_RANGE, SCHEDULED_RANGE)
+            units = tt.tanh(self.layer[:, :-1] @ conditions + self.layer[:, -1])
+        with tt.named("scheduled gains"):
+            unit_gains = self.unit_gains @ (self.terms.scheduled[:, None] == columns)
+            moves: Value = unit_gains.reshape(-1, len(columns)) @ values
+            return move + tt.sum(moves.reshape(units.size, -1) * units[:, None], axis=0)
+
+    def limited(self, wanted: Value, last: Value) -> tuple[Value, Value, Value]:
+        """The commands after a wanted move, the move that was made, and the excess to carry."""
+        most = np.minimum(self.terms.goals.max_move, 2)
         with tt.named("limits"):
-            wanted = move + memory.excess
-            allowed = tt.clip(wanted, *np.clip([-max_move, max_move], -2, 2)) if max_move.min() < 2 else wanted
-            commands = tt.clip(memory.commands + allowed, -1, 1)
-            made = tt.clip(allowed, -1 - memory.commands, 1 - memory.commands)
-            excess = tt.clip(self.carry * (wanted - made), -MAX_EXCESS, MAX_EXCESS)
-        return Memory(commands, excess, lags)
+            allowed = tt.clip(wanted, -most, most)
+            commands = tt.clip(last + allowed, -1, 1)
+            made = tt.clip(allowed, -1 - last, 1 - last)  # exact, however small it is beside the commands
+            return commands, made, tt.clip(self.carry * (wanted - made), -MAX_EXCESS, MAX_EXCESS)
 
-    def at_rest(self, outputs: Value, disturbances: Value, commands: Value) -> Memory:
-        """As if the set points were the outputs, and nothing had ever moved."""
-        signals = tt.concatenate([outputs, commands, outputs[self.terms.goals.tracked], disturbances])
-        return Memory(commands, tt.lift(np.zeros(commands.size)), signals[self.terms.origins])
-
-    def program(self, holding: Callable[[Value], Value]) -> Program:
-        """`holding` gives the commands that hold the tracked outputs against the disturbances, all scaled."""
-        goals = self.terms.goals
-        outputs, set_points, disturbances = goals.scaled_inputs()
-        ranges = tt.bounds([tt.concatenate([outputs, scaled(goals.applied, goals.commands), set_points, disturbances])])
-        reach = np.maximum(ranges[0].magnitude, np.max(tt.bounds([outputs])[0].magnitude))[self.terms.origins]
-        memory = Memory(
-            tt.state("last commands", len(self.gains), low=-1, high=1),
-            tt.state("excess", len(self.gains), low=-MAX_EXCESS, high=MAX_EXCESS),
-            tt.state("lags", len(reach), low=-1.01 * reach, high=1.01 * reach),
-        )
-        started = tt.state("started", low=0, high=1)
-
-        def first() -> Memory:
-            with tt.named("start"):
-                held = tt.clip(holding(tt.concatenate([outputs[goals.tracked], disturbances])), -1, 1)
-                return self.at_rest(outputs, disturbances, held)
-
-        def updates(after: Memory) -> dict[Value, Value]:
-            return dict(zip(memory, after, strict=True)) | {started: tt.lift(1.0)}
-
-        running = self.advance(outputs, set_points, disturbances, memory)
-        after = Memory(*(tt.where(started, new, start) for new, start in zip(running, first(), strict=True)))
-        step = tt.entry(goals.inputs, {goals.command_signal: physical(after.commands, goals.commands)}, updates(after))
-
-        with tt.named("manual"):
-            applied = scaled(goals.applied, goals.commands)
-            rest = self.at_rest(outputs, disturbances, applied)
-            following = self.advance(outputs, outputs[goals.tracked], disturbances, memory)
-            followed = rest._replace(lags=tt.where(started, following.lags, rest.lags))
-            manual = tt.entry([*goals.inputs, goals.applied], updates=updates(followed))
-        return Program({"step": step, "manual": manual}, goals.plant.sample_time, wide=True)
+    def max_excess(self, reach: float) -> Array:
+        """While no signal is larger than `reach`. Small gains then get a fine scale in integers."""
+        move = 2 * reach * (np.abs(self.gains).sum(axis=1) + np.abs(self.unit_gains).sum(axis=(0, 2)))
+        return np.asarray(np.clip(move * self.carry / (1 - self.carry), 1e-6, MAX_EXCESS))

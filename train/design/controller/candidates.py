@@ -11,6 +11,7 @@ import numpy as np
 
 from ....blocks.control.goals import Goals
 from ....blocks.control.incremental import IncrementalLaw
+from ....blocks.control.incremental_program import incremental_program
 from ....codegen import CheckError, Program
 from .checks import NewLaw
 from .dynamics import Dynamics
@@ -54,7 +55,7 @@ class Designer:
             gains, failure = getattr(self.tuner, law)
         except CheckError as error:
             return Candidate(law, failure=str(error))
-        program = gains.program(self.region.holding)
+        program = incremental_program(gains, self.region.holding)
         return Candidate(law, self._error(running(gains)), failure and failure.reason, program, gains)
 
     @cached_property
