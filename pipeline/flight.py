@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,6 @@ from ..codegen import Array, InputError, Status
 from ..runtime.logs.log import ColumnKey, Log, read_log, write_log
 from ..runtime.simulation.loop import Plant, SimulatedPlant, closed_loop
 from .builds.build import Build
-from .builds.control_loop import ControlLoop
 from .data.schedule import read_schedule
 
 
@@ -87,7 +87,7 @@ def fly(
 
     simulated = None
     if isinstance(plant, PlantModel):
-        start = _rest(plant, loop, dict(zip(scheduled, rows[0], strict=True)), notes)
+        start = _rest(plant, build, dict(zip(scheduled, rows[0], strict=True)), notes)
         plant = simulated = SimulatedPlant(plant, start, seed=seed)
         simulated.noise = simulated.noise * noise
         first_command = start.commands if first_command is None else first_command
@@ -135,12 +135,25 @@ def _checked_rows(given: ArrayLike, names: Sequence[str]) -> Array:
     raise InputError(f"the set points must be finite, with a row for each sample and a column for each of {names}.")
 
 
-def _rest(model: PlantModel, loop: ControlLoop, wanted: dict[str, float], notes: list[str]) -> OperatingPoint:
+def _rest(model: PlantModel, build: Build, wanted: dict[str, float], notes: list[str]) -> OperatingPoint:
+    loop = build.loop
+    assert loop
+    low, high = np.transpose([loop.limits[name] for name in loop.commands])
+    spare = len(loop.commands) - len(loop.set_points)
+
+    def held(condition: dict[str, float]) -> OperatingPoint:
+        point = model.trim(condition)
+        if spare:  # many commands hold it, so take those that the controller would
+            own = build.host().step([*point.outputs, *condition.values()])
+            for pinned in combinations(zip(loop.commands, own.tolist(), strict=True), spare):
+                with suppress(InputError):
+                    return model.trim(condition | dict(pinned))
+        return point
+
     with suppress(InputError):
-        point = model.trim(wanted)
-        low, high = np.transpose([loop.limits[name] for name in loop.commands])
-        if len(low) > len(loop.set_points) or np.all((low <= point.commands) & (point.commands <= high)):
+        point = held(wanted)
+        if np.all(np.abs(point.commands - np.clip(point.commands, low, high)) < 1e-6 * (high - low)):
             return point
     centre = ", ".join(f"{name} = {value:.4g}" for name, value in loop.centre.items())
     notes.append(f"The commands cannot hold the first row, so the plant starts at {centre}.")
-    return model.trim(loop.centre)
+    return held(loop.centre)

@@ -80,6 +80,8 @@ class ControlLoop:
         late = f"{self.delay} sample{'s' * (self.delay != 1)} after" if self.delay else "at the instant of"
         checked = (self.set_points | self.disturbances).items()
         ranges = "; ".join(f"{signal} from {low:.5g} to {high:.5g}" for signal, (low, high) in checked)
+        has_spare = len(self.commands) > len(self.set_points)
+        spare = " There are more commands than set points, so it does then share the work out anew." * has_spare
         usage = {
             "step": [
                 f"Call once a sample. `in` is the measured outputs, then the set points{disturbances}. `out` is the "
@@ -93,7 +95,7 @@ class ControlLoop:
                 f"While an operator or another law drives the plant, call this once a sample in place of {name}_step. "
                 f"`in`, from {name}_encode_manual, is what {name}_step takes and then the commands that are being "
                 f"applied. The next {name}_step goes on from those commands, with no bump if the set points are the "
-                "measurements."
+                "measurements." + spare
             ],
         }
         return {entry: paragraphs for entry, paragraphs in usage.items() if entry in entries}
