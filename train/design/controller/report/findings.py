@@ -202,8 +202,8 @@ def _checks(designer: Designer) -> list[str]:
     (_, own), *others = designer.tuner.trials()
     checks = [
         f"On the model, the C settles on its set points, or is still closing on them steadily, in each of {len(own)} "
-        f"episodes that training never saw. They are steps and loads from {len(np.unique(own.start, axis=0))} operating "
-        f"points, and {own.later.sum()} have {MORE_GAIN:g} times the gain and a sample more delay."
+        f"episodes that training never saw. They are steps and loads from {len(np.unique(own.start, axis=0))} "
+        f"operating points, and {own.later.sum()} have {MORE_GAIN:g} times the gain and a sample more delay."
     ]
     members = len(designer.goals.plant.members)
     if members > 1:
