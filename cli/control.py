@@ -116,6 +116,7 @@ def _print_design(report: Mapping[str, Any]) -> None:
 
     print("\nOn the model, which is not the plant:")
     rows("checked", (span(signal, *ends) for signal, ends in (design["set_points"] | design["disturbances"]).items()))
+    rows("", ["set points saturate at the ends of that range"] * design["confined"])
     asked = f" ({design['response']:g} s was asked for)" if design["response"] else ""
     rows(
         "a step",

@@ -85,6 +85,7 @@ def add_findings(build: Build, designer: Designer, candidates: Sequence[Candidat
         ],
         "units": {label: unit for signal in signals for label, unit in zip(signal.labels, signal.units, strict=True)},
         **{key: getattr(loop, key) for key in ("set_points", "disturbances", "limits", "rates", "response", "delay")},
+        "confined": _is_confined(goals),
         "margins": _worst(points),
         "points": points,
         "steps": [_step(goals, trial) for trial in trials if trial.kind == "step"],
@@ -107,11 +108,19 @@ def _condition_names(goals: Goals) -> list[str]:
     return [*(goals.plant.outputs.labels[k] for k in goals.tracked), *goals.plant.disturbances.labels]
 
 
+def _is_confined(goals: Goals) -> bool:
+    """Whether the set points saturate at the range that was checked."""
+    measured, wanted, *_ = goals.inputs
+    return not np.array_equal(wanted.range, measured.range.at(goals.tracked))
+
+
 def reason_for(chosen: Candidate, candidates: Sequence[Candidate], asked: str) -> str:
     if asked == chosen.law:
         return "It was asked for, and passed the checks."
     if asked != "auto":
         return f"This is a fall-back: the {asked} law that was asked for failed the checks."
+    if len(candidates) == 1:
+        return "It is the only law that can meet these goals."
     others = [candidate for candidate in candidates if candidate is not chosen and not candidate.failure]
     if not others:
         return "It is the only law that passed the checks."
