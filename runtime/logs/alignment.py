@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ...codegen import InputError
 from .clocks import Array, Clock, clocks_of
 from .log import ColumnKey, Log, list_rows
 from .outliers import confirmed
-from .resampling import FILTERED_FROM, Instants, held, interpolated
+from .resampling import SMOOTHED_FROM, Instants, held, interpolated, smoothed
 from .spikes import patched, suspects, without
 from .timeline import LONGEST_STRETCH, Indices, Mask, Timeline, complete_rows, read_timeline, refresh_period
 
@@ -247,7 +248,10 @@ def _resampled(log: Log, signals: list[_Signal], step: float) -> Aligned:
     gaps = [f"'{log.source}' has a gap in {', '.join(names)} before {rows}" for rows, names in names_by_rows.items()]
     first = signals[0].timeline
     nearest = np.minimum(np.searchsorted(first.times, grid.times), len(first.times) - 1)
-    return Aligned(values, breaks, log.rows[first.samples[nearest]], None, (), tuple(gaps), is_resampled=True)
+    driven = complete_rows(values[:, : sum(signal.is_input for signal in signals)])
+    kept = slice(int(driven.argmax()), len(driven) - int(driven[::-1].argmax()))
+    rows = log.rows[first.samples[nearest[kept]]]
+    return Aligned(values[kept], breaks[kept], rows, None, (), tuple(gaps), is_resampled=True)
 
 
 def _instants(timeline: Timeline) -> Instants:
@@ -282,10 +286,16 @@ def _grid(signals: list[_Signal], step: float) -> Instants:
     return instants.every(stride) if divides and not has_holes else instants.spaced(step)
 
 
+def _needs_smoothing(signals: list[_Signal], step: float) -> bool:
+    return any(step > SMOOTHED_FROM * signal.timeline.step for signal in signals if not signal.is_input)
+
+
 def _sample(signals: list[_Signal], grid: Instants) -> tuple[Array, Mask]:
     columns, breaks = [], grid.breaks.copy()
     for signal in signals:
         resample = held if signal.is_input else interpolated
+        if _needs_smoothing(signals, grid.step):
+            resample = partial(smoothed, resample)
         values, passes_gap = resample(_own_instants(signal, grid), signal.values[np.isfinite(signal.values)], grid)
         columns.append(values)
         breaks |= passes_gap
@@ -305,11 +315,13 @@ def _describe(log: Log, signals: list[_Signal], step: float, seconds: float | No
         if not line.is_even:
             short, long = np.quantile(np.diff(line.times)[~line.breaks[1:]], [0.01, 0.99])
             rate = f"every {duration(short)} to {duration(long)}"
-        is_fast = step > FILTERED_FROM * line.step
-        if signal.is_input:
+        is_fast = step > SMOOTHED_FROM * line.step
+        if _needs_smoothing(signals, step):
+            treatment = "smoothed over one step"
+        elif signal.is_input:
             treatment = "averaged over each step" if is_fast else "held"
         else:
-            treatment = "low-pass filtered" if is_fast else "interpolated"
+            treatment = "interpolated"
         clock = f" by '{line.clock.name}'" if line.clock.name else ""
         names_by_treatment[f"({rate}{clock}) {treatment}"].append(f"'{signal.name}'")
     done = "; ".join(f"{', '.join(names)} {treatment}" for treatment, names in names_by_treatment.items())

@@ -1,16 +1,17 @@
 """Signals on a grid: commands are held, measurements are interpolated, and neither crosses a gap."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.ndimage import uniform_filter1d
 
 from .clocks import Array
 from .timeline import Indices, Mask
 
-FILTERED_FROM = 1.5  # a measurement that is this much faster than the grid is low-pass filtered
-_CUTOFF = 0.45  # of the grid's rate
-_FILTER_ORDER = 6
+SMOOTHED_FROM = 1.5  # a measurement that is this much faster than the grid could alias
+_SHIFTS = 8
 _ROUNDING = 1e-3  # of a step
 
 
@@ -89,9 +90,6 @@ def held(own: Instants, values: Array, grid: Instants) -> tuple[Array, Mask]:
 def interpolated(own: Instants, values: Array, grid: Instants) -> tuple[Array, Mask]:
     """A measurement at the grid's instants, NaN in its gaps; and where the grid passes a gap."""
     reach = 0.49 * min(own.step, grid.step)  # how far a stretch is extended at its ends
-    if grid.step > FILTERED_FROM * own.step:
-        own, values = _low_passed(own, values, grid.step)
-        reach = -(1 - _ROUNDING) * grid.step  # the filter has not settled there
     latest = np.searchsorted(own.times, grid.times, side="right") - 1
     stretch = np.maximum(np.searchsorted(own.times[own.firsts] - reach, grid.times, side="right") - 1, 0)
     first, last = own.firsts[stretch], own.lasts[stretch]
@@ -103,16 +101,17 @@ def interpolated(own: Instants, values: Array, grid: Instants) -> tuple[Array, M
     return result, np.diff(stretch, prepend=stretch[0]) != 0
 
 
-def _low_passed(own: Instants, values: Array, step: float) -> tuple[Instants, Array]:
-    """Filtered forward and backward, which adds no delay."""
-    from scipy.signal import butter, sosfiltfilt
+def smoothed(
+    resample: Callable[[Instants, Array, Instants], tuple[Array, Mask]], own: Instants, values: Array, grid: Instants
+) -> tuple[Array, Mask]:
+    """The mean of `resample` over one step, centred on each instant. It removes what would alias to a slow drift.
 
-    even = own.spaced(own.step)
-    filtered = np.interp(even.times, own.times, values)
-    sections = butter(_FILTER_ORDER, _CUTOFF / step, fs=1 / own.step, output="sos")
-    samples_per_step = step / own.step
-    long = even.lasts - even.firsts >= 2 * samples_per_step
-    for first, last in zip(even.firsts[long], even.lasts[long], strict=True):
-        stretch = filtered[first : last + 1]
-        stretch[:] = sosfiltfilt(sections, stretch, padlen=min(last - first, round(10 * samples_per_step)))
-    return even, filtered
+    Inputs and outputs must pass the same filter, or the outputs would seem to move before their cause.
+    """
+    if resample is interpolated and (width := grid.step / own.step / _SHIFTS) > 2:
+        values = values.copy()
+        for first, last in zip(own.firsts, own.lasts, strict=True):
+            values[first : last + 1] = uniform_filter1d(values[first : last + 1], 2 * int(width / 2) + 1)
+    shifts = grid.step * ((np.arange(_SHIFTS) + 0.5) / _SHIFTS - 0.5)
+    total = sum(resample(own, values, replace(grid, times=grid.times + shift))[0] for shift in shifts)
+    return np.asarray(total) / _SHIFTS, resample(own, values, grid)[1]

@@ -187,12 +187,17 @@ def test_runs_whose_clock_restarts_stay_apart():
 @pytest.mark.parametrize("step", [0.1, 0.125, 0.1234])
 def test_a_fast_log_is_resampled_without_aliasing_or_delay(step):
     t = np.delete(np.arange(30_000) / 500, [7000, *range(20_000, 21_000)])
-    hum = 5 * np.sin(2 * np.pi * 50 * t + 1) + 5 * np.sin(2 * np.pi * 0.8 / step * t)
+    hum = 5 * np.sin(2 * np.pi * 50 * t + 1) + 5 * np.sin(2 * np.pi * 1.02 / step * t)
     pwm = 100.0 * (np.arange(len(t)) % 2) - 50
     log = Log.from_columns({"time [s]": t, "u": command(t) + pwm, "y": response(t) + hum})
     table = aligned(log, sample_time=step)
     assert table.sample_time == step and len(table.records) == 2  # one lost sample is no gap at this rate
     assert plant_error(table) < 0.35
+
+
+@pytest.mark.parametrize("step", [0.03, 0.1, 0.17])
+def test_smoothing_keeps_the_plant_between_input_and_output(step):
+    assert plant_error(aligned(sampled(np.arange(6000) / 100), sample_time=step)) < 0.06
 
 
 @pytest.mark.parametrize(
