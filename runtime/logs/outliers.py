@@ -137,8 +137,9 @@ def _unexplained(model: _Arx, column: int, spikes: Runs, raw: Array) -> Mask:
     # With the past as logged and as patched, since some of it may be wild as well.
     errors = [
         np.abs(raw[rows, column] - model.predict(*past, rows)[:, output]) + model.doubt(*past, rows)[:, output]
-        for past in ((raw, raw), (raw, clean), (clean, clean))
+        for past in ((raw, raw), (raw, clean))
     ]
+    errors.append(np.abs(raw[rows, column] - model.predict(clean, clean, rows)[:, output]))
     errors[0][model.record_start[rows] == rows] = np.inf  # there, the spike is its own past
     # A record may start from any state within reach, but a plant with memory would still show it a step later.
     later = np.minimum(rows + 1, len(raw) - 1)

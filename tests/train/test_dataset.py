@@ -40,7 +40,7 @@ def test_unusable_data_is_explained(logs, outputs, message):
 
 def test_logs_at_two_rates_are_brought_to_the_slower():
     data = gather([log(), log(**{"time [s]": 2 * RAMP})], ["u"], ["y"])
-    assert (data.sample_time, len(data), len(data.notes)) == (2, 98 + 200, 1)
+    assert (data.sample_time, len(data), len(data.notes)) == (2, 99 + 200, 1)
 
 
 def test_wild_values_do_not_widen_the_ranges():
