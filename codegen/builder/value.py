@@ -21,6 +21,7 @@ from ..ir.program import Program
 Operand: TypeAlias = "Value | ArrayLike"
 Outputs: TypeAlias = "Mapping[str, Value] | Mapping[Signal, Value] | Mapping[str | Signal, Value]"
 MAX_UNROLLED_ROWS = 2
+MAX_PRODUCTS = 2**15  # of two run-time matrices; more are made a row at a time, so that no value holds them all
 
 
 @dataclass(frozen=True, eq=False)
@@ -321,7 +322,12 @@ def matmul(left: Operand, right: Operand) -> Value:
     columns = b.rearranged(lambda m: m.swapaxes(-1, -2))
     if op.is_constant(a.node) and a.ndim <= 2:
         return matmul(columns, a.transpose()).rearranged(lambda m: m.swapaxes(-1, -2) if a.ndim == 2 else m)
-    return sum(a * columns, -1) if a.ndim == 1 else sum(a[..., None, :] * columns[..., None, :, :], -1)
+    if a.ndim == 1:
+        return sum(a * columns, -1)
+    if a.size * b.shape[-1] <= MAX_PRODUCTS:
+        return sum(a[..., None, :] * columns[..., None, :, :], -1)
+    rows = map_rows(lambda row: sum(row[..., None, :] * columns, -1), a.rearranged(lambda m: np.moveaxis(m, -2, 0)))
+    return rows.rearranged(lambda m: np.moveaxis(m, 0, -2))
 
 
 class Turn:

@@ -95,9 +95,20 @@ class Lowering(ABC):
     def _concatenate(self, node: Node, want: FormatRequest) -> Quantised:
         pieces = [self.value(piece, want) for piece in node.operands]
         codes = [piece.code for piece in pieces]
-        ref = self.writer.scratch("float32" if codes[0].real else want.dtype, node.size)
-        for piece, code, span in zip(node.operands, codes, op.spans(node.operands), strict=True):
-            self.writer.store(self.layer(piece if piece.operands else node), ref.at(span), code)
+        dtype = "float32" if codes[0].real else want.dtype
+        if not (ref := _neighbouring_arguments(pieces, dtype)):
+            ref = self.writer.scratch(dtype, node.size)
+            for piece, code, span in zip(node.operands, codes, op.spans(node.operands), strict=True):
+                self.writer.store(self.layer(piece if piece.operands else node), ref.at(span), code)
         bounds = codes[0].bounds and Interval(*np.hstack([code.range for code in codes]))
         code = load(ref, bounds).off_by(np.hstack([np.broadcast_to(code.error, code.size) for code in codes]))
         return Quantised(code, np.hstack([p.scale for p in pieces]), np.hstack([p.offset for p in pieces]))
+
+
+def _neighbouring_arguments(pieces: Sequence[Quantised], dtype: str) -> Ref | None:
+    """Inputs that the caller has already put side by side need no copy."""
+    refs = [piece.ref for piece in pieces if piece.ref and not piece.ref.strides]
+    if len(refs) < len(pieces) or any(ref.buffer is not refs[0].buffer for ref in refs):
+        return None
+    whole = Ref(refs[0].buffer, np.concatenate([ref.positions for ref in refs]))
+    return whole if whole.contiguous and (whole.buffer.kind, whole.buffer.dtype) == ("argument", dtype) else None

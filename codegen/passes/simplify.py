@@ -63,7 +63,7 @@ class _Rewriter:
             op.TAKE: [self._take_early, self._take_last_row],
             op.ADD: [self._fold_into_rows, self._join_layers, self._merge_constants],
             op.MULTIPLY: [self._fold_into_rows, self._merge_constants, self._find_silu],
-            op.DENSE: [self._fold_into_columns],
+            op.DENSE: [self._fold_into_columns, self._fold_pieces],
             op.ROW_SUM: [self._skip_zero_terms],
         }
         for rule in rules.get(node.operation, []):
@@ -170,3 +170,18 @@ class _Rewriter:
         if self._own_layer(x) and node.size * x.operands[0].size <= weights.size + x.data.weights.size:
             return op.dense(x.operands[0], weights @ x.data.weights, weights @ x.data.bias + bias)
         return None
+
+    def _fold_pieces(self, node: Node) -> Node | None:
+        """A layer takes over the constants and the scalings among the pieces that are joined for it."""
+        (x,), (weights, bias) = node.operands, node.data
+        if x.operation is not op.CONCAT or x not in self._private:
+            return None
+        pieces, columns = [], []
+        for piece, span in zip(x.operands, op.spans(x.operands), strict=True):
+            if op.is_constant(piece):
+                bias = bias + weights[:, span] @ piece.data
+                continue
+            scaled = piece.operation is op.MULTIPLY and op.is_constant(piece.operands[1])
+            pieces.append(piece.operands[0] if scaled else piece)
+            columns.append(weights[:, span] * (piece.operands[1].data if scaled else 1))
+        return None if tuple(pieces) == x.operands else op.dense(op.concat(pieces), np.hstack(columns), bias)

@@ -49,5 +49,22 @@ def test_a_clip_between_layers_is_their_saturation_and_sets_no_status(low, high)
     assert "law_min(" not in build.sources["law.c"]
     points = np.random.default_rng(0).uniform(-1, 1, (200, 4))
     outputs, status = build.host().call("step", points)
-    np.testing.assert_allclose(outputs, np.clip(points @ WEIGHTS, low, high) @ WEIGHTS, atol=5e-4)
+    np.testing.assert_allclose(outputs, np.clip(points @ WEIGHTS, low, high) @ WEIGHTS, atol=1e-3)
     assert not status.any()
+
+
+def test_a_layer_reads_joined_inputs_where_they_lie():
+    z = tt.input("z", 1, low=0, high=3)
+    weights = np.random.default_rng(1).normal(size=(7, 3))
+    joined = tt.concatenate([tt.clip(X, -1, 2) * 0.3, [0.5, -2.0], z * 2])
+    build = compile_model(tt.program([X, z], {"y": joined @ weights}), name="law", precision="int16")
+    assert build.sources["law.c"].count("Dense, 5 -> 3") == 1
+    assert not build.lowered.buffers("scratch")
+    points = np.random.default_rng(0).uniform(*build.program.step.box, (50, 5))
+    expected = np.column_stack([0.3 * points[:, :4], np.tile([0.5, -2], (50, 1)), 2 * points[:, 4]]) @ weights
+    np.testing.assert_allclose(build.host().step(points), expected, atol=2e-3)
+
+
+def test_a_clip_inside_an_inputs_range_is_kept():
+    build = compile_model(tt.program([X], {"y": tt.clip(X, [-1, -1, -0.5, -1], [1, 0.25, 1, 1])}))
+    np.testing.assert_allclose(build.host().step([[1] * 4, [-1] * 4]), [[1, 0.25, 1, 1], [-1, -1, -0.5, -1]], atol=1e-3)

@@ -49,3 +49,11 @@ def test_a_temporary_takes_the_place_of_one_that_it_uses_up():
     second = tt.tanh(first / (1 + tt.max(abs(first))))
     build = compile_model(tt.program([x], {"y": second - tt.max(second)}), target="generic", precision="int32")
     assert build.report["costs"]["ram"] < 1.5 * 4 * 200
+
+
+def test_a_large_product_is_made_a_row_at_a_time():
+    a, b = tt.input("a", (2, 30, 24), low=-1, high=1), tt.input("b", (2, 24, 26), low=-1, high=1)
+    product = a @ b
+    assert max(node.size for node in schedule([product.node])) == product.size
+    left, right = (np.random.default_rng(0).uniform(-1, 1, value.shape) for value in (a, b))
+    np.testing.assert_allclose(tt.evaluator([a, b], product)(np.append(left, right)), left @ right, atol=1e-12)
