@@ -4,6 +4,9 @@ from .design.ensemble import Design as Design
 from .design.ensemble import EnsembleDesigner as EnsembleDesigner
 from .design.ensemble import Mode as Mode
 from .design.ensemble import Task as Task
+from .design.imitation import Comparison as Comparison
+from .design.imitation import Imitation as Imitation
+from .design.imitation import imitate_mpc as imitate_mpc
 from .design.lqi import design_lqi as design_lqi
 from .design.lqi import lqi_margins as lqi_margins
 from .design.mrac import design_mrac as design_mrac
