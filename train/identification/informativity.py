@@ -19,7 +19,7 @@ _OVERLAP = 200
 _SINE_RESIDUAL = 0.03  # of the input's deviation
 _TIED_RESIDUAL = 0.01
 _COARSEST_ROUNDING = 0.05
-_PLANNED_STEPS = 60
+_PLANNED_STEPS, _DITHER_STEPS = 60, 300
 _MAX_PLANNED_ROWS = 1_000_000
 
 
@@ -51,11 +51,13 @@ def _refuse_feedback_alone(data: Dataset) -> None:
         if detector is relay_sources:
             law, where = "switched by", f"the set point of {_listed(outputs, sensed)}"
             names = [f"{outputs.names[k]} set point" for k in sensed]
-            plan = _plan(data, names, 4 * outputs.deviation[sensed], np.zeros(len(sensed)), 8 * response)
+            plan = _plan(data, names, 4 * outputs.deviation[sensed], np.zeros(len(sensed)), 24 * response)
         else:
             law, where = "a function of", f"the controller's command for {_listed(inputs, commands)}"
             names = [inputs.names[k] for k in commands]
-            plan = _plan(data, names, np.ptp(inputs.seen, axis=0)[commands] / 4, np.zeros(len(commands)), response)
+            # The command moves at the pace of the load. A dither that is no faster and no larger is lost in it.
+            amplitudes = np.ptp(inputs.seen, axis=0)[commands] / 2
+            plan = _plan(data, names, amplitudes, np.zeros(len(commands)), response / 2, _DITHER_STEPS)
         found = ", and ".join(f"'{inputs.names[k]}' is only {law} {_listed(outputs, loops[k])}" for k in loops)
         point = ", ".join(f"{outputs.names[k]} = {outputs.mean[k]:.4g} {outputs.units[k]}".strip() for k in sensed)
         raise InputError(
@@ -169,13 +171,15 @@ def _correlation_rows(signal: Array) -> float:
 
 def _open_loop_plan(data: Dataset, indices: Sequence[int], response: float) -> str:
     low, high = data.inputs.seen[:, indices]
-    return _plan(data, [data.inputs.names[k] for k in indices], (high - low) / 2, (high + low) / 2, response)
+    return _plan(data, [data.inputs.names[k] for k in indices], (high - low) / 2, (high + low) / 2, 3 * response)
 
 
-def _plan(data: Dataset, names: Sequence[str], amplitudes: Array, offsets: Array, response: float) -> str:
-    """A command for random steps, from much shorter to longer than the `response`, in rows, that the log shows."""
-    longest = int(np.clip(3 * response, 20, max(20, len(data) / 10)))
-    rows = min(max(len(data), _PLANNED_STEPS * longest // 2), _MAX_PLANNED_ROWS)
+def _plan(
+    data: Dataset, names: Sequence[str], amplitudes: Array, offsets: Array, hold: float, steps: int = _PLANNED_STEPS
+) -> str:
+    """A command for at least so many random steps, of which the longest lasts about `hold` rows."""
+    longest = int(np.clip(hold, 20, max(20, len(data) / 10)))
+    rows = min(max(len(data), steps * longest // 2), _MAX_PLANNED_ROWS)
     step = float(f"{data.sample_time or 1:.6g}")
     columns = io.StringIO()
     csv.writer(columns, lineterminator="").writerow(names)
