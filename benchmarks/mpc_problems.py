@@ -5,12 +5,15 @@ At each step, with e = x - (the set point, an equilibrium), the controller minim
 subject to |u[k]| <= u_max and |x[k + 1]| <= x_max. The plant is the model, and there is no noise.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from scipy.linalg import block_diag, expm, solve_discrete_are
 from scipy.optimize import nnls
+
+import trimtab.codegen as tt
+from trimtab.blocks import Mpc, PlantModel
 
 HOLDS, HOLD = 8, 50  # set points in a run, and samples for each
 MAX_COST_RATIO, MAX_VIOLATION = 1.01, 0.01  # in every run that passes
@@ -27,6 +30,7 @@ class Problem:
     u_max: float
     x_max: dict[int, float]  # by the state's index
     reach: dict[int, float]  # the states that take a set point, and its largest size
+    _exact_costs: dict[int, float] = field(default_factory=dict)  # by seed
 
     @cached_property
     def P(self):
@@ -84,11 +88,38 @@ class Problem:
     def score(self, start, seeds=SCORED_SEEDS):
         """The worst cost over the exact controller's, and the worst violation. `start()` gives a fresh controller."""
         costs, violations = np.transpose([self.run(start(), seed) for seed in seeds])
-        return float(np.max(costs / [self.run(self.exact, seed)[0] for seed in seeds])), float(np.max(violations))
+        for seed in set(seeds) - set(self._exact_costs):
+            self._exact_costs[seed] = self.run(self.exact, seed)[0]
+        return float(np.max(costs / [self._exact_costs[seed] for seed in seeds])), float(np.max(violations))
 
 
 def passes(cost_ratio, violation):
     return cost_ratio <= MAX_COST_RATIO and violation <= MAX_VIOLATION
+
+
+def plant_of(problem):
+    """Each state's range is half as wide again as what the exact controller makes of it."""
+    seen = []
+    for seed in range(3):
+        problem.run(lambda x, target: seen.append(x) or problem.exact(x, target), seed)
+    bound = 1.5 * np.abs(seen).max(axis=0)
+    x = tt.input("x", len(bound), low=-bound, high=bound)
+    u = tt.input("u", len(problem.R), low=-problem.u_max, high=problem.u_max)
+    return PlantModel(tt.program([x, u], {"next": problem.A @ x + problem.B @ u}), feedback={"x": "next"})
+
+
+def settings_of(problem):
+    """The same problem for `with_mpc`, whose `step` then takes x and the set points of `reach`."""
+    return Mpc(
+        track=[f"x[{i}]" for i in problem.reach],
+        limits={f"x[{i}]": (-limit, limit) for i, limit in problem.x_max.items()},
+        horizon=problem.N,
+        moves=problem.N,
+        weights=problem.Q.diagonal(),
+        change_penalty=0,
+        command_penalty=problem.R.diagonal(),
+        offset_gain=0,
+    )
 
 
 def sampled(A, B, period):

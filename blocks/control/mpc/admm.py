@@ -13,7 +13,6 @@ import numpy as np
 
 from ....codegen import Array, Value, clip, concatenate, loop, max, maximum, minimum, named, state, sum
 
-RELAXATION = 1.6
 STIFFNESS = 0.25  # ADMM's penalty, as a fraction of the geometric mean of the stiffest and the softest curvature
 MIN_ROOM = 1 / 64
 MAX_JACOBIAN = 1e4
@@ -57,6 +56,7 @@ def solve_qp_admm(
     limits: Limits,
     soft: SoftLimits | None,
     iterations: int,
+    relaxation: float,
 ) -> tuple[Value, list[Value]]:
     """The x that minimises |jacobian x + residual|^2 / 2 + x' penalty x / 2 + linear_term' x within the limits.
 
@@ -97,7 +97,7 @@ def solve_qp_admm(
         pushed = reflected[: len(rows)] @ rows if len(rows) > count else reflected[:count]
         x = inverse @ (pushed + checked @ reflected[len(rows) :] - gradient if soft else pushed - gradient)
         reached = rows @ x if len(rows) > count else x
-        relaxed = point + RELAXATION * ((concatenate([reached, soft.rows @ x]) if soft else reached) - inside)
+        relaxed = point + relaxation * ((concatenate([reached, soft.rows @ x]) if soft else reached) - inside)
         return [clip(relaxed, -bound, bound)]
 
     with named("solve"):

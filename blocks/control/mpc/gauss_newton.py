@@ -15,6 +15,7 @@ from .linear import times
 from .prediction import MAX_SENSITIVITY, Point
 
 MAX_UNKNOWNS = 64
+TRUST_RADIUS = 0.3  # the most that the knots about which the model is linearised move in a step
 MAX_KNOT = 4.0  # under feedback, a knot is not the command, and may pass its limits
 MIN_SLOPE, MAX_SLOPE = 0.1, 16.0  # of a checked row, over its slope at the point of design
 
@@ -78,15 +79,18 @@ class GaussNewtonPlanner:
         with tt.named("delay"):
             ahead = tt.loop(mpc.delay, wait, [now.state])[0][0] if mpc.delay else now.state
 
-        def improve(knots: Value, *multipliers: Value) -> list[Value]:
+        def improve(_: Value, knots: Value, *multipliers: Value) -> list[Value]:
             with tt.named("predict"):
                 rollout = self._rollout(knots, now._replace(state=ahead), drift)
-            return self._improved(knots, multipliers, now, references, *rollout)
+            best, *following = self._improved(knots, multipliers, now, references, *rollout)
+            # Whole steps can leap to and fro across a steep part of the model, and never linearise on it.
+            trusted = TRUST_RADIUS / tt.maximum(tt.max(abs(best - knots)), TRUST_RADIUS)
+            return [best, tt.clip(knots + trusted * (best - knots), -self._reach, self._reach), *following]
 
         first = tt.where(now.started, self._knots, now.last[None])
-        best, *multipliers = repeated(mpc.linearisations, improve, [first, *self._multipliers])
+        best, knots, *multipliers = repeated(mpc.linearisations, improve, [first, first, *self._multipliers])
         shift = np.kron(mpc.shares(mpc.knots + 1), np.eye(problem.command.size))
-        later = shift @ best.reshape(-1) if len(best) > 1 else best
+        later = shift @ knots.reshape(-1) if len(knots) > 1 else knots
         return best, {self._knots: later} | dict(zip(self._multipliers, multipliers, strict=True))
 
     def _rollout(self, knots: Value, now: Situation, drift: Value) -> tuple[Linearised, Linearised, Linearised]:
@@ -164,7 +168,9 @@ class GaussNewtonPlanner:
         with tt.named("limits"):
             hard = self._knot_limits(flat, last)
             soft = self._other_limits(outputs, commands, *multipliers) if multipliers else None
-        step, following = solve_qp_admm(jacobian, residuals, penalty, linear_term, hard, soft, design.mpc.iterations)
+        step, following = solve_qp_admm(
+            jacobian, residuals, penalty, linear_term, hard, soft, design.mpc.iterations, design.mpc.relaxation
+        )
         with tt.named("limits"):
             knots = tt.clip(flat + step, -self._reach, self._reach).reshape(*knots.shape)
         return [plan.within_rates(knots, last, whole=True) if self._coupled else knots, *following]

@@ -11,8 +11,8 @@ from .... import codegen as tt
 from ....codegen import Array, InputError, Value
 
 DOUBLINGS = 16  # of the samples that a Riccati equation looks ahead
-MEMORY = 2000  # samples, over which a reduced model matches an integrator's response
-NEGLIGIBLE = 1e-6  # of the largest Hankel singular value
+MEMORY = 100  # samples, over which a reduced model matches an integrator's response
+NEGLIGIBLE = 1e-11  # of the largest Hankel singular value
 SINGULAR = 1e-3  # of the largest steady gain: a direction that the commands cannot be said to move
 ROUNDING = 1e-9  # of a row's largest entry
 

@@ -1,7 +1,8 @@
 """Plans on a fixed linear model. ADMM runs on the limited quantities alone, with one matrix that is worked out now.
 
-The unconstrained optimum is a product of the data. What the iterations carry, from one call to the next, is only how
-far the limits move the solver's point from it. So with no limit in reach the law is exact after any number of them.
+Each of those rows is scaled to limits of -1 and 1, and its optimum without limits is a product of the data. A call
+starts from the last one's point, a sample on and moved as that optimum has moved. So with no limit in reach, the law
+is exact after any number of iterations.
 """
 
 from __future__ import annotations
@@ -11,77 +12,110 @@ import numpy as np
 from .... import codegen as tt
 from ....codegen import Array, Value
 from ...arguments import broadcast_setting
-from .admm import RELAXATION
+from .admm import repeated
+from .condensed import Condensed
 from .design import Design
 from .estimator import Situation
-from .linear import times
+from .linear import ROUNDING
 
-HARD_STIFFNESS, SOFT_STIFFNESS = 1.0, 1.0  # ADMM's penalty on a row, over the cost's curvature along it
-MAX_UNLIMITED = 64.0  # of a row whose limits are -1 and 1
+POSITION, RATE, SOFT = range(3)  # the kinds of row
+MAX_STIFFNESS = 16.0  # ADMM's penalty on a row, over the cost's curvature along it
+HEADROOM = 3.0  # of the solver's point, over what a step of the references needs. A limit gives way beyond it.
+SUM_COST = 8  # in products: of adding a stored vector to a layer's row
 
 
 class LinearPlanner:
+    """`unlimited` takes `data` and a one to the rows' optimum without limits. Its first rows are the next command."""
+
     def __init__(self, design: Design) -> None:
         self.design = design
-        problem, plan, mpc = design.problem, design.plan, design.mpc
         condensed = design.condensed(design.models[0])
         best, root = condensed.unconstrained(condensed.residuals(design.cost, design.terminal, design.root))
-        known, count = condensed.known, problem.command.size
+        matrix, labels = _limited_rows(design, condensed)
+        on_data, on_knots = np.hsplit(matrix, [condensed.known])
+        self.unlimited = on_data + on_knots @ best
+        if not design.mpc.offset_gain:
+            self.unlimited[:, np.flatnonzero(condensed.columns.offsets.any(axis=0))] = 0
+        self.unlimited[np.abs(self.unlimited) < ROUNDING] = 0
 
-        positions = plan.means @ condensed.commands
-        blocks = [positions.reshape(len(positions), -1)]
-        times_of = [(time, k) for time in plan.times for k in range(count)]
-        if plan.rated:
-            changes = np.diff(positions, axis=1, prepend=condensed.columns.last.T[:, None]) / plan.rates
-            blocks.append(changes.reshape(len(changes), -1))
-            times_of += [(time, count + k) for time, k in times_of]
-        hard = len(times_of)
-        samples, signals = plan.checks.T
-        limits = problem.soft_limits.at(signals)
-        checked = condensed.outputs[:, samples, problem.limited[signals]] - condensed.columns.one.T * limits.middle
-        times_of += [(time, 2 * count + k) for time, k in plan.checks]
-        data, rows = np.hsplit(np.hstack([*blocks, checked / limits.radius]).T, [known])
+        # The farther a step of the references would take a kind of row past its limits, the stiffer it is made.
+        kinds = np.array([kind for kind, _, _ in labels])
+        pulls = np.abs(self.unlimited @ condensed.columns.references[:, : condensed.known].T).sum(axis=1)
+        reach = np.array([pulls[kinds == kind].max(initial=1) for kind in (POSITION, RATE, SOFT)])[kinds]
+        factors = broadcast_setting(design.mpc.stiffness, 2, "`stiffness`")
+        stiffness = np.where(kinds == SOFT, factors[1], factors[0]) * np.minimum(np.sqrt(reach), MAX_STIFFNESS)
+        compliance = on_knots @ root @ (on_knots @ root).T
+        yielding = compliance / compliance.diagonal() * stiffness
+        self._projection = np.linalg.solve(np.eye(len(labels)) + yielding, yielding)
 
-        self.unlimited = data + rows @ best
-        compliance = rows @ root @ (rows @ root).T
-        factors = broadcast_setting(mpc.stiffness, 2, "`stiffness`") * [HARD_STIFFNESS, SOFT_STIFFNESS]
-        yielding = compliance / compliance.diagonal() * np.repeat(factors, [hard, len(rows) - hard])
-        self._matrix = np.linalg.solve(np.eye(len(rows)) + yielding, yielding)
-        index = {row: k for k, row in enumerate(times_of)}
-        self._later = np.array([index.get((time + 1, signal), k) for (time, signal), k in index.items()])
-        self._bound = np.full(len(rows), MAX_UNLIMITED)
-        self._shift = tt.state("shift by the limits", len(rows), low=-self._bound, high=self._bound)
+        index = {label: k for k, label in enumerate(labels)}
+        self._later = np.array([index.get((kind, signal, time + 1), k) for (kind, signal, time), k in index.items()])
+        self._bound = 2 ** np.ceil(np.log2(HEADROOM * (1 + reach / stiffness)))
+        self._first = np.clip(self.unlimited[:, -1], -self._bound, self._bound)  # the optimum for data of zero
+        self._point = tt.state("solver point", len(labels), initial=self._first, low=-self._bound, high=self._bound)
+        self._used = np.flatnonzero(self.unlimited[:, :-1].any(axis=0))
+        self._earlier: list[Value] = []
 
     def at_rest(self, command: Value) -> dict[Value, Value]:
-        return {self._shift: tt.lift(np.zeros(self._shift.size))}
+        """The next call then starts at the optimum without limits."""
+        return {self._point: tt.lift(self._first)} | {state: tt.lift(np.zeros(state.size)) for state in self._earlier}
 
     def data(self, now: Situation, references: Value) -> Value:
-        """The columns of `unlimited` but its last, which is for a one. Its first rows are the next command."""
         predictor = self.design.predictor
         held = predictor.scaled_held(now.held)
         return tt.join([predictor.scaled(now.state), now.offsets, held, now.waiting, now.last, references])
 
     def planned(self, now: Situation, references: Value) -> tuple[Value, dict[Value, Value]]:
         """The plan's commands at its `times`, and the updates."""
-        design = self.design
-        plan = design.plan
-        with tt.named("unlimited"):
-            free = times(self.unlimited[:, :-1], self.data(now, references)) + self._constant
-            free = tt.clip(free, -MAX_UNLIMITED, MAX_UNLIMITED)
+        mpc, plan, bound = self.design.mpc, self.design.plan, self._bound
+        data, slopes, constant = (
+            self.data(now, references)[self._used],
+            self.unlimited[:, self._used],
+            self.unlimited[:, -1],
+        )
+        with tt.named("warm start"):
+            start = self._point
+            if mpc.warm_start_gain:
+                size = tt.bounds([data])[0].magnitude
+                self._earlier = [tt.state("last data", data.size, low=-size, high=size)]
+                start = start[self._later]
+                moved = np.hstack([slopes, -slopes[self._later]]) @ tt.concatenate([data, *self._earlier])
+                moved += constant - constant[self._later]
+                start = tt.clip(start + mpc.warm_start_gain * moved, -bound, bound)
 
-        def iterate(_: tt.Turn, carried: list[Value]) -> tuple[list[Value], list[Value]]:
-            (shift,) = carried
-            point = free + shift
-            excess = point - tt.clip(point, -1.0, 1.0)
-            moved = self._matrix @ (shift - 2 * excess) + excess
-            return [tt.clip((1 - RELAXATION) * shift + RELAXATION * moved, -self._bound, self._bound)], []
+        # Douglas-Rachford: point += relaxation (optimum + projection (reflected - optimum) - clip(point)).
+        half, identity = mpc.relaxation / 2, np.eye(len(bound))
+        reflection, drive = half * (2 * self._projection - identity), 2 * half * (identity - self._projection)
+        in_one_layer = (mpc.iterations - 1) * data.size <= SUM_COST * (mpc.iterations + 2)
+
+        def iterate(point: Value) -> list[Value]:
+            reflected = 2 * tt.clip(point, -1.0, 1.0) - point
+            if in_one_layer:
+                moved = np.hstack([reflection, drive @ slopes]) @ tt.concatenate([reflected, data])
+            else:
+                moved = reflection @ reflected + drive @ slopes @ data
+            return [tt.clip((1 - half) * point + moved + drive @ constant, -bound, bound)]
 
         with tt.named("solve"):
-            (shift,), _ = tt.loop(design.mpc.iterations, iterate, [self._shift])
-            count = plan.rates.size
-            positions = tt.clip(free[:count] + shift[:count], -1.0, 1.0).reshape(*plan.rates.shape)
-        return plan.within_rates(positions, now.last, design.mpc.diagnostics), {self._shift: shift[self._later]}
+            (point,) = repeated(mpc.iterations, iterate, [start])
+            positions = tt.clip(point[: plan.rates.size], -1.0, 1.0).reshape(*plan.rates.shape)
+        # The shift by a sample joins whichever copy there must be.
+        updates = {self._point: point if mpc.warm_start_gain else point[self._later]} | dict.fromkeys(
+            self._earlier, data
+        )
+        return plan.within_rates(positions, now.last, mpc.diagnostics), updates
 
-    @property
-    def _constant(self) -> Array:
-        return np.where(np.abs(self.unlimited[:, -1]) > 1e-9, self.unlimited[:, -1], 0)
+
+def _limited_rows(design: Design, condensed: Condensed) -> tuple[Array, list[tuple[int, int, float]]]:
+    """A matrix on the data and the knots, and each row's kind, signal and time."""
+    problem, plan, given = design.problem, design.plan, condensed.columns
+    positions = plan.means @ condensed.commands
+    blocks = {POSITION: positions}
+    if plan.rated:
+        blocks[RATE] = np.diff(positions, axis=1, prepend=given.last.T[:, None]) / plan.rates
+    labels = [(kind, k, time) for kind in blocks for time in plan.times for k in range(problem.command.size)]
+    samples, signals = plan.checks.T
+    limits = problem.soft_limits.at(signals)
+    checked = (condensed.outputs[:, samples, problem.limited[signals]] - given.one.T * limits.middle) / limits.radius
+    columns = [block.reshape(len(block), -1) for block in blocks.values()]
+    return np.hstack([*columns, checked]).T, labels + [(SOFT, k, time) for time, k in plan.checks]

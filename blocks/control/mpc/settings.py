@@ -33,7 +33,8 @@ class Mpc:
     delay: the samples before a command takes effect. initial: the command before the first call.
     offset_gain, measurement_gain: the fractions of each innovation that go to the offset and to the state.
     linearisations: Gauss-Newton steps in each call. iterations: of the solver, in each of those.
-    stiffness: a factor on a linear plan's ADMM penalty: one, or one for the commands' limits and one for the others.
+    relaxation: ADMM's. stiffness: a factor on a linear plan's ADMM penalty, or one for hard and one for soft limits.
+    warm_start_gain: the fraction of the optimum's move since the last call that a linear plan's solver starts with.
     preview: take a reference for each sample of the horizon. applied: take the last command as it was really applied.
     outputs_first: `step` takes every output, then the references, then the disturbances.
     manual: add the entry `manual`, which keeps up with a plant that is run by hand.
@@ -63,7 +64,9 @@ class Mpc:
     measurement_gain: float | None = None
     linearisations: int = 1
     iterations: int = 20
+    relaxation: float = 1.6
     stiffness: ArrayLike = 1.0
+    warm_start_gain: float = 1.0
     preview: bool = False
     applied: bool = False
     outputs_first: bool = False
@@ -84,6 +87,8 @@ class Mpc:
         ):
             raise InputError("`offset_gain` must be from 0 to 1, and `measurement_gain` above 0 and at most 1.")
         broadcast_setting(self.uneven_penalty, 1, "`uneven_penalty`", "zero or positive")
+        if not (0 < self.relaxation < 2 and 0 <= self.warm_start_gain <= 1):
+            raise InputError("`relaxation` must be between 0 and 2, and `warm_start_gain` from 0 to 1.")
         broadcast_setting(self.stiffness, 2, "`stiffness`", "positive")
         broadcast_setting(self.aggressiveness, 1, "`aggressiveness`", "positive")
         if self.on_off and self.rate is not None:

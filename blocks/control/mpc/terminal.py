@@ -8,7 +8,7 @@ from ....codegen import Array
 from .linear import Linear, riccati, solve_in_order
 from .problem import Cost, Problem
 
-NEGLIGIBLE = 1e-7  # of the largest eigenvalue of the terminal cost
+NEGLIGIBLE = 1e-12  # of the largest eigenvalue of the terminal cost
 
 
 class Terminal:

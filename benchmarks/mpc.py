@@ -1,0 +1,71 @@
+"""Our MPC beside TinyMPC, OSQP and DAQP, on the three problems of mpc_problems.py.
+
+    python benchmarks/mpc.py [--first SEED]
+
+The C flies 20 runs that no setting was chosen on, and must pass in each. Cycles are modelled, at the worst step. The
+peers' are in recorded_mpc_peers.csv: float32, condensed, and at the fastest settings and flags that pass.
+Exits 1 if a run fails or a goal is missed.
+"""
+
+import argparse
+import sys
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from mpc_problems import PROBLEMS, SCORED_SEEDS, plant_of, settings_of
+from mpc_trial import compared
+
+from trimtab.blocks import with_mpc
+from trimtab.pipeline import compile_model
+
+
+class Solver(NamedTuple):
+    checks: int
+    iterations: int
+    stiffness: tuple[float, float]
+    relaxation: float
+    warm_start_gain: float
+
+
+# Settings were chosen on seeds below 100. The goals are times as fast as the best peer with the full horizon.
+SERVO = Solver(10, 1, (0.7, 1.8), 1.7, 0.0)
+TRIALS = {
+    "MPC with every limit imposed at every sample, as the peers have it": (
+        {"cortex-m4f": 1.5, "cortex-m0plus": 15.0},
+        {
+            "servo": SERVO,
+            "cartpole": Solver(20, 3, (0.65, 0.42), 0.76, 0.8),
+            "quadrotor": Solver(10, 2, (2.6, 1.0), 1.8, 0.26),
+        },
+    ),
+    "MPC with the same horizon and cost, and limits imposed at fewer points": (
+        {"cortex-m4f": 2.0, "cortex-m0plus": 15.0},
+        {
+            "servo": SERVO,
+            "cartpole": Solver(6, 3, (0.42, 1.4), 1.24, 1.0),
+            "quadrotor": Solver(5, 2, (1.34, 1.0), 1.74, 0.3),
+        },
+    ),
+}
+# With no loop to correct it, the solver's state adds up what 16 bits round off. The runs are the real check.
+OPEN_LOOP_TOLERANCE = 0.1
+
+
+def built(solvers, name, target):
+    problem = PROBLEMS[name]
+    program = with_mpc(plant_of(problem), replace(settings_of(problem), **solvers[name]._asdict()))
+    return compile_model(program, target=target, precision="int16", horizon=20, tolerance=OPEN_LOOP_TOLERANCE)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--first", type=int, default=SCORED_SEEDS.start, help="the first of the runs' seeds")
+    first = parser.parse_args().first
+    seeds = range(first, first + len(SCORED_SEEDS))
+    met = [compared(title, partial(built, solvers), "full", goals, seeds) for title, (goals, solvers) in TRIALS.items()]
+    return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
