@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import mpc_network
 from mpc_problems import PROBLEMS, SCORED_SEEDS, plant_of, settings_of
 from mpc_trial import compared
 
@@ -64,7 +65,7 @@ def main():
     first = parser.parse_args().first
     seeds = range(first, first + len(SCORED_SEEDS))
     met = [compared(title, partial(built, solvers), "full", goals, seeds) for title, (goals, solvers) in TRIALS.items()]
-    return all(met)
+    return all([*met, mpc_network.report(seeds)])
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from ....blocks.control.mpc.controller import designed
 from ....blocks.control.mpc.design import Design
 from ....codegen import Array, CheckError, InputError, Interval, Program
 from ....codegen.ir.interpreter import Reference
+from ....codegen.ranges.calibration import work
 from ....pipeline import Build
 from ...threads import one_thread
 from .check import Comparison, Flights, Judge, Tolerance
@@ -23,7 +24,8 @@ from .network import Network, Rows
 from .training import LoopTraining, fitted_to_commands
 
 WIDTHS = 0, 1, 2, 4, 6, 8, 12, 16, 24, 32
-EPISODES = {True: 1000, False: 200}  # for a linear model, and for another, whose solver is far slower
+MIN_EPISODES, MAX_EPISODES = 100, 1000
+EFFORT = 2e10  # multiply-adds for the MPC to fly all the episodes for one horizon
 ROWS = 6000  # of the solver's commands
 MAX_CHECKS = 4
 
@@ -84,7 +86,7 @@ def imitate_mpc(
     scaled = Interval(*(references - problem.centre[problem.tracked]) / problem.unit[problem.tracked])
     judge = Judge(Simulator(design, scaled, hold), Tolerance(tolerance, limit_tolerance))
     features = Features(design)
-    teacher = _Teacher(features, judge, episodes or EPISODES[design.linear], random)
+    teacher = _Teacher(features, judge, episodes, random)
 
     progress("Flying the MPC")
     flights, rows, commands = teacher.flown()
@@ -175,9 +177,10 @@ def _law_of_steps(design: Design, step: Callable[[Array], Array]) -> Law:
 
 
 class _Teacher:
-    def __init__(self, features: Features, judge: Judge, count: int, random: np.random.Generator) -> None:
-        self._features, self._judge, self._count, self._random = features, judge, count, random
-        self._program = features.telling(solves=True)
+    def __init__(self, features: Features, judge: Judge, count: int | None, random: np.random.Generator) -> None:
+        self._features, self._judge, self._random = features, judge, random
+        self._program, horizon = features.telling(solves=True), features.design.plan.horizon
+        self._count = count or int(np.clip(EFFORT / horizon / work(self._program.step), MIN_EPISODES, MAX_EPISODES))
 
     def flown(self) -> tuple[Flights, Rows, Array]:
         """New episodes that the MPC gets through; and some of what it was told in them, with its scaled commands."""
@@ -197,7 +200,7 @@ class _Teacher:
         commands, *told = (np.concatenate([step[kept] for step in field]) for field in zip(*record, strict=True))
         # Most samples are near rest and much alike, so those in which the network has work to do are preferred.
         base = self._features.base(told[-1].shape[1])
-        work = np.abs(commands - np.column_stack([told[-1], np.ones(len(commands))]) @ base.T).max(axis=1) > 0.01
-        odds = np.where(work, 2 / max(work.sum(), 1), 1 / max((~work).sum(), 1))
+        busy = np.abs(commands - np.column_stack([told[-1], np.ones(len(commands))]) @ base.T).max(axis=1) > 0.01
+        odds = np.where(busy, 2 / max(busy.sum(), 1), 1 / max((~busy).sum(), 1))
         chosen = random.choice(len(odds), min(ROWS, len(odds)), replace=False, p=odds / odds.sum())
         return flights.at(np.flatnonzero(kept)), Rows(*(field[chosen] for field in told)), commands[chosen]
