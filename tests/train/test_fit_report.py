@@ -93,17 +93,20 @@ def test_the_command_prints_the_rule_and_the_score_that_onnxruntime_gives(tmp_pa
 
 
 @pytest.mark.slow
-def test_the_plotted_step_response_bode_plot_and_poles_are_the_plants():
-    model = resonance().model
+@pytest.mark.parametrize("later", [0, 120])
+def test_the_plotted_step_response_bode_plot_and_poles_are_the_plants(later):
+    model, plant = resonance().model, ([0] * later + RESONANCE[0], RESONANCE[1])
+    model = replace(model, members=tuple(replace(m, taps=m.taps + np.array([later, 0])) for m in model.members))
     (point,) = linearisations(model)
-    axes = figures.response_figure(model.data, [point], [(0, 0)], 40).axes
+    axes = figures.response_figure(model.data, [point], [(0, 0)], 160).axes
     (times, step), (hertz, gain), (_, phase) = (axis.lines[0].get_data() for axis in axes)
-    np.testing.assert_allclose(times, STEP * np.arange(41))
-    np.testing.assert_allclose(step, lfilter(*RESONANCE, np.ones(41)), atol=0.02)
+    np.testing.assert_allclose(times, STEP * np.arange(161))
+    np.testing.assert_allclose(step, lfilter(*plant, np.ones(161)), atol=0.02)
     response = freqz(*RESONANCE, hertz, fs=1 / STEP)[1]
+    radians = np.unwrap(np.angle(response)) - 2 * np.pi * hertz * STEP * later
     shown = hertz < 0.25 / STEP
     np.testing.assert_allclose(gain[shown], 20 * np.log10(np.abs(response))[shown], atol=0.5)
-    np.testing.assert_allclose(phase[shown], np.degrees(np.unwrap(np.angle(response)))[shown], atol=3)
+    np.testing.assert_allclose(phase[shown], np.degrees(radians)[shown], atol=3)
 
     rate = np.log(np.roots(RESONANCE[1])[0]) / STEP
     drawn = figures.pole_figure(model.data, [point]).axes[1].lines[-1].get_xydata()[0]

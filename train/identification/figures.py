@@ -11,7 +11,7 @@ from matplotlib.ticker import NullFormatter
 
 from .dataset import Array, Dataset, Signals
 from .fit import Fit, FittedModel
-from .responses import Linearisation, frequency_responses, shown_frequencies, step_responses
+from .responses import Linearisation, shown_frequencies
 from .segments import for_scoring
 from .validation import Validation, longest_record, rmse_within
 
@@ -86,17 +86,13 @@ def response_figure(data: Dataset, points: Sequence[Linearisation], pairs: Seque
     figure, axes = _panels(len(pairs), 3, 2.8 if len(pairs) < 3 else 1.8, sharex="col")
     first_phases: dict[Pair, Array] = {}
     for index, point in enumerate(points):
-        systems = [point.system, *point.members]
-        in_time = np.array([step_responses(system, steps, inputs) for system in systems])
-        in_frequency = np.array([frequency_responses(system, frequencies, inputs) for system in systems])
+        responses = point.step_responses(steps, inputs), *point.bode(frequencies, inputs)
         for row, pair in zip(axes, pairs, strict=True):
-            chosen = np.s_[:, pair[0], inputs.index(pair[1])]
-            phases = np.unwrap(np.angle(in_frequency[chosen], deg=True), period=360)
+            in_time, gains, phases = (response[:, pair[0], inputs.index(pair[1])] for response in responses)
             # A panel's first curve starts between -270 and 90 degrees, and the others take the turn nearest to it.
             first = first_phases.setdefault(pair, phases[0] - 360 * (phases[0, 0] > 91))
             phases -= 360 * np.round(np.median(phases - first, axis=1, keepdims=True) / 360)
-            gains = 20 * np.log10(np.abs(in_frequency[chosen]) + 1e-15)
-            for axis, x, curves in zip(row, abscissas, (in_time[chosen], gains, phases), strict=True):
+            for axis, x, curves in zip(row, abscissas, (in_time, gains, phases), strict=True):
                 axis.plot(x, curves[0], color=_POINT_COLOURS[index], label=f"at {point_name(index)}")
                 if point.members:
                     band = curves[1:].min(axis=0), curves[1:].max(axis=0)

@@ -15,7 +15,7 @@ from ..threads import one_thread
 from . import figures
 from .dataset import Array, Dataset, Signals
 from .fit import Fit, FittedModel
-from .responses import Linearisation, linearisations, shown_steps, step_responses
+from .responses import Linearisation, linearisations, shown_steps
 from .validation import Validation
 
 Table = list[list[str]]  # the first row is the header
@@ -113,7 +113,7 @@ def _behaviour(model: FittedModel) -> list[Section]:
     plots = []
     caption = "The response to a unit step, and the Bode plot."
     if len(pairs) > _MOST_PAIRS:
-        peaks = np.abs(step_responses(points[len(points) // 2].system, steps, range(len(data.inputs)))).max(axis=2)
+        peaks = np.abs(points[len(points) // 2].step_responses(steps, range(len(data.inputs)))[0]).max(axis=2)
         strengths = peaks * data.inputs.deviation / data.outputs.deviation[:, None]
         overview = "The peak of each step response, in standard deviations of the output for one of the input."
         plots.append(_plot(overview, figures.strength_figure(data, strengths)))

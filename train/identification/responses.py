@@ -1,7 +1,7 @@
 """A fitted model's linear behaviour at operating points that span its log."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...blocks import OperatingPoint, PlantModel
 from ...codegen import InputError
 from .committee import trained_inputs
-from .dataset import Array, Dataset
+from .dataset import Array, Dataset, Indices
 from .fit import FittedModel
 from .validation import longest_record
 
@@ -22,18 +22,20 @@ _NEIGHBOURHOOD = 0.05  # of the rows, to each side of a quantile
 _TIME_CONSTANTS = 5  # for a step response to settle
 _GROWTH = 2.5  # the logarithm of how far an unstable response is followed
 _FEWEST_STEPS, _MOST_STEPS = 20, 5000
-_FREQUENCIES = 150
+_FREQUENCIES = 120
+_SHORT_DEAD_TIME = 10
 _DELAY_POLE = 0.01  # any pole smaller than this is a delay of one sample
 
 
 @dataclass(frozen=True, eq=False)
 class Linearisation:
-    """`system` and `members` are python-control systems. A single model has no members."""
+    """`system` and `members` are python-control systems, which `dead_times` precede. A single model has no members."""
 
     point: OperatingPoint
     at_rest: bool
     system: Any
     members: tuple[Any, ...]
+    dead_times: Indices  # of each input, in samples
     patience: int  # a mode that takes more samples than this is an integrator, as far as the log can show
 
     @cached_property
@@ -48,6 +50,24 @@ class Linearisation:
         rates = np.log(self.poles)
         rates = rates[np.abs(rates) * self.patience > 1]
         return np.asarray(rates[np.argsort(-rates.real)])
+
+    def step_responses(self, steps: int, inputs: Sequence[int]) -> Array:
+        """To a unit step of each of `inputs`: [the system and then each member, output, input, time]."""
+        import control  # here, since it loads pyplot
+
+        times = float(self.system.dt) * np.arange(steps + 1)
+        prompt = np.array([control.step_response(s, times, squeeze=False).outputs for s in self._systems(inputs)])
+        elapsed = np.arange(steps + 1) - self.dead_times[list(inputs), None]
+        return np.where(elapsed < 0, 0, np.take_along_axis(prompt, np.maximum(elapsed, 0)[None, None], axis=-1))
+
+    def bode(self, frequencies: Array, inputs: Sequence[int]) -> tuple[Array, Array]:
+        """Gains in dB and phases in degrees, indexed like the step responses. Frequencies are in radians per sample."""
+        prompt = np.array([system(np.exp(1j * frequencies), squeeze=False) for system in self._systems(inputs)])
+        phases = np.unwrap(np.angle(prompt)) - np.outer(self.dead_times[list(inputs)], frequencies)
+        return 20 * np.log10(np.abs(prompt) + 1e-15), np.degrees(phases)
+
+    def _systems(self, inputs: Sequence[int]) -> list[Any]:
+        return [system[:, list(inputs)] for system in (self.system, *self.members)]
 
     @property
     def integrates(self) -> bool:
@@ -67,7 +87,8 @@ class Linearisation:
 
 def linearisations(model: FittedModel) -> list[Linearisation]:
     """At a low, a middle and a high operating point, without any at which the model is as at an earlier one."""
-    plant, data = model.plant(), model.data
+    prompt, dead_times = _without_dead_times(model)
+    plant, data = prompt.plant(), model.data
     patience = 10 * longest_record(data)
     found: list[tuple[OperatingPoint, Any]] = []
     low, middle, high = _typical_levels(data)
@@ -79,9 +100,9 @@ def linearisations(model: FittedModel) -> list[Linearisation]:
     if not found:
         state, inputs = np.asarray(plant.states.initial), data.inputs.physical(data.inputs.values[0])
         start = OperatingPoint(state, inputs, np.empty(0), plant.observe(state, inputs))
-        return [Linearisation(start, False, plant.linearise(start), (), patience)]
+        return [Linearisation(start, False, plant.linearise(start), (), dead_times, patience)]
     found.sort(key=lambda pair: pair[0].outputs[0])
-    return [Linearisation(point, True, system, _members_at(plant, point), patience) for point, system in found]
+    return [Linearisation(at, True, system, _members_at(plant, at), dead_times, patience) for at, system in found]
 
 
 def shown_steps(model: FittedModel, points: Sequence[Linearisation]) -> int:
@@ -97,20 +118,19 @@ def shown_frequencies(points: Sequence[Linearisation]) -> Array:
     rates = np.concatenate([point.rates for point in points])
     lowest = min(np.abs(rates).min(initial=1) / 20, 0.02)
     resonances = rates.imag[(rates.imag > -3 * rates.real) & (rates.imag > lowest) & (rates.imag < 3)]
-    return np.union1d(np.geomspace(lowest, 0.999 * np.pi, _FREQUENCIES), resonances)
+    # Even steps keep the phase of a delay from skipping a turn.
+    grids = [spaced(lowest, 0.999 * np.pi, _FREQUENCIES) for spaced in (np.geomspace, np.linspace)]
+    return np.union1d(np.concatenate(grids), resonances)
 
 
-def step_responses(system: Any, steps: int, inputs: Sequence[int]) -> Array:
-    """To a unit step of each of `inputs`: [output, input, time]."""
-    import control  # here, since it loads pyplot
-
-    times = float(system.dt) * np.arange(steps + 1)
-    return np.asarray(control.step_response(system[:, list(inputs)], times, squeeze=False).outputs)
-
-
-def frequency_responses(system: Any, frequencies: Array, inputs: Sequence[int]) -> Complex:
-    """[output, input, frequency], for frequencies in radians per sample."""
-    return np.asarray(system[:, list(inputs)](np.exp(1j * frequencies), squeeze=False))
+def _without_dead_times(model: FittedModel) -> tuple[FittedModel, Indices]:
+    """A dead time takes a state for each sample and input, and the work on a system grows as the cube of those."""
+    taps = np.concatenate([member.taps for member in model.members])
+    dead_times = np.array([taps[taps[:, 1] == k, 0].min() for k in range(len(model.data.inputs))])
+    if dead_times.max() <= _SHORT_DEAD_TIME:
+        return model, np.zeros_like(dead_times)
+    members = (replace(m, taps=m.taps - np.outer(dead_times[m.taps[:, 1]], [1, 0])) for m in model.members)
+    return replace(model, members=tuple(members)), dead_times
 
 
 def _typical_levels(data: Dataset) -> Iterator[tuple[Array, Array]]:
