@@ -28,7 +28,7 @@ _STRUCTURES = [(kind, order) for order in (2, 3, 4, 6, 8) for kind in ("narx", "
 _MAX_BASES = 4
 _GRU_UNITS = (2, 4, 8)
 _CELL_DECAYS = (2e-2, 1e-3, 5e-5)
-_WORK_PER_EFFORT = 50.0
+_WORK_PER_EFFORT = 25.0
 _GIVE_UP = 1.25
 _NEAR_ONE = 0.01  # a predictor's pole that may be an integrator
 _AT_THE_NOISE = 1.03
@@ -167,7 +167,7 @@ class Search:
         return best.score < _AT_THE_NOISE * best.noise
 
     def _may_integrate(self, candidate: Candidate, count: int) -> bool:
-        near = 1 / len(self.data) if self.criterion.runs_free else _NEAR_ONE
+        near = 1 / self.criterion.horizon if self.criterion.runs_free else _NEAR_ONE
         return count <= min(len(self.data.outputs), int(np.sum(np.abs(1 - poles(candidate.model, self.data)) < near)))
 
     def _choose_dead_times(self) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ _WORST_MEMBER = 2.0  # times the best candidate's error
 _WORTHWHILE = 0.95  # times the linear model's error
 _STRAYED = 1.3  # times the error of the best fold's model
 _MAX_POLISH_ROWS = 20_000
-_POLISH_WORK = 30.0  # at an effort of one
+_POLISH_WORK = 20.0  # at an effort of one
 _MAX_CELL_ROWS = 10_000
 _CELL_ITERATIONS = 40
 _PREDICTOR_ITERATIONS = 60
@@ -67,14 +67,14 @@ def choose_committee(paths: Sequence[Sequence[Candidate]], max_weights: int) -> 
     (leader,) = min(committees, key=lambda members: members[0].score)
     fold = next(iter(leader.stages))
     # Members that do not settle by themselves would drift apart, and no command could bring them together.
-    if not fold.scoring.runs_free or integrates(leader.model):
+    if not fold.scoring.runs_free or integrators(leader.model):
         return _choose(committees, _charged)
     for skipped in range(max(map(len, paths))):
         ranked = sorted((best_stage(path[skipped:]) for path in paths if path[skipped:]), key=lambda t: t.score)
         members: Committee = []
         for candidate in ranked:
             affordable = sum(len(member.model.parameters) for member in [*members, candidate]) <= max_weights
-            if affordable and candidate.score <= _WORST_MEMBER * ranked[0].score and not integrates(candidate.model):
+            if affordable and candidate.score <= _WORST_MEMBER * ranked[0].score and not integrators(candidate.model):
                 members.append(candidate)
                 if len(members) % 2:
                     committees.append(members.copy())
@@ -91,21 +91,22 @@ def choose_committee(paths: Sequence[Sequence[Candidate]], max_weights: int) -> 
     return _choose(committees, expected_error)
 
 
-def integrates(model: Model) -> bool:
-    return isinstance(model.dynamics, Network) and not seen_features(model).all()
+def integrators(model: Model) -> int:
+    return int(np.sum(~seen_features(model))) if isinstance(model.dynamics, Network) else 0
 
 
 def _charged(members: Committee) -> float:
     """A candidate's score, with a charge for its size if it predicts one step ahead, much as in Akaike's criterion.
 
     A needless state costs such a prediction nothing, since a zero cancels its pole, but it would mislead a controller.
+    So would a pole just beside one, and an exact integrator is favoured as much.
     """
     (candidate,) = members
     scoring = next(iter(candidate.stages)).scoring
     if scoring.runs_free:
         return candidate.score
     outputs, states = candidate.model.gain.shape
-    charge = _PER_WEIGHT * candidate.size + _PER_STATE * max(states - 2, 0)
+    charge = _PER_WEIGHT * candidate.size + _PER_STATE * (max(states - 2, 0) - integrators(candidate.model))
     return float(candidate.score * np.exp(charge / (outputs * min(len(scoring.data), _CHARGED_ROWS))))
 
 

@@ -140,6 +140,6 @@ def anchored(model: Model, segments: Segments) -> Model:
 
 
 def work_per_iteration(model: Model, segments: Segments) -> float:
-    count, (outputs, states) = len(model.parameters), model.gain.shape
-    per_row = 300 + count * ((states + outputs) * (2.5 + 0.05 * states) + 0.015 * outputs * count)
-    return 1e-9 * float(25_000 * len(segments.rows) + per_row * segments.rows.size)
+    count, (outputs, states) = int(model.free.sum()), model.gain.shape
+    per_row = 250 + count * (2 * (states + outputs) + 0.022 * outputs * count)
+    return 1e-9 * per_row * segments.rows.size * (1 if segments.runs_free else 1.4)
