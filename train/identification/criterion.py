@@ -24,6 +24,7 @@ class Criterion(NamedTuple):
     runs_free: bool
     horizon: int  # of the runs that are fitted
     earliest: Indices  # the least delay of each input
+    suspected: Indices  # the likeliest delay of each input
     cause: str = ""  # why a free run cannot serve
 
 
@@ -32,7 +33,7 @@ def choose_criterion(data: Dataset, random: np.random.Generator) -> Criterion:
     none = np.zeros(len(data.inputs), dtype=np.int64)
     if (shares := feedback_shares(data)).any():
         cause = f"'{data.inputs.names[shares.argmax()]}' follows the outputs' past, as under feedback"
-        return Criterion(False, _PREDICTED_RUN, earliest_delays(data), cause)
+        return _predicting(data, cause)
 
     samples = max(_PILOT_VALUES // len(data.outputs), 2 * USUAL_HORIZON)
     pilot = linear.arx(data, data.records, 2, none)
@@ -45,12 +46,18 @@ def choose_criterion(data: Dataset, random: np.random.Generator) -> Criterion:
     if (rate := growth_rate(predictor, data)) * USUAL_HORIZON > _GROWTH:
         ahead = for_scoring(data, slice(0, len(data)), steps_ahead(rate), 10 * samples)
         if np.all(evaluate(predictor, ahead).variances < evaluate(pilot, ahead).variances / 4):
-            return Criterion(False, _PREDICTED_RUN, earliest_delays(data), "the plant is unstable")
+            return _predicting(data, "the plant is unstable")
 
     # Long enough for the slowest mode to play out.
     slowest = 1 / max(1 - np.abs(poles(pilot, data)).max(), 1e-6)
     longest = max(record.stop - record.start for record in data.records)
-    return Criterion(True, int(max(USUAL_HORIZON, min(3 * slowest, _MAX_HORIZON, longest, len(data) / 3))), none)
+    horizon = int(max(USUAL_HORIZON, min(3 * slowest, _MAX_HORIZON, longest, len(data) / 3)))
+    return Criterion(True, horizon, none, linear.find_dead_times(data, none))
+
+
+def _predicting(data: Dataset, cause: str) -> Criterion:
+    earliest = earliest_delays(data)
+    return Criterion(False, _PREDICTED_RUN, earliest, linear.find_dead_times(data, earliest), cause)
 
 
 def growth_rate(model: Model, data: Dataset) -> float:

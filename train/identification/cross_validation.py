@@ -14,8 +14,10 @@ from .model import Model
 from .residuals import whitened
 from .segments import (
     NOTHING,
+    SHORT_LOG,
     USUAL_HORIZON,
     Segments,
+    after,
     for_prediction,
     for_scoring,
     for_training,
@@ -41,6 +43,12 @@ class Fold:
     training: Segments
     scoring: Segments
     horizon: int
+    blind: int  # rows at the start of each record that are not fitted
+
+    @property
+    def usual(self) -> Segments:
+        """The training rows, in runs of about the usual horizon."""
+        return self.lead_in[-1] if len(self.lead_in) > 1 else self.training
 
 
 class Stage(NamedTuple):
@@ -65,6 +73,11 @@ class Candidate:
     @property
     def size(self) -> int:
         return int(self.model.free.sum())
+
+    @property
+    def memory(self) -> int:
+        """Its states, and the delayed inputs that it weighs."""
+        return int(self.model.gain.shape[1]) + len(self.model.taps)
 
     @property
     def model(self) -> Model:
@@ -92,7 +105,7 @@ class Candidate:
 def make_folds(data: Dataset, criterion: Criterion, random: np.random.Generator) -> list[Fold]:
     """A short log holds out each block in turn. A longer one needs fewer folds for as sure an answer."""
     values = len(data) * len(data.outputs)
-    count = _BLOCKS if values <= 2500 else 3 if values <= 10_000 else 2
+    count = _BLOCKS if values <= SHORT_LOG else 3 if values <= 10_000 else 2
     chosen = [(2 * index + 1) * _BLOCKS // (2 * count) for index in range(count)]
     blocks = [slice(len(data) * index // _BLOCKS, len(data) * (index + 1) // _BLOCKS) for index in chosen]
     return [make_fold(data, block, criterion, random) for block in blocks]
@@ -100,7 +113,8 @@ def make_folds(data: Dataset, criterion: Criterion, random: np.random.Generator)
 
 def make_fold(data: Dataset, block: slice, criterion: Criterion, random: np.random.Generator) -> Fold:
     """Holds out `block`. With `NOTHING` held out, it scores the rows that it trains on."""
-    horizon, pieces = criterion.horizon, without(data.records, block)
+    horizon, blind = criterion.horizon, max(int(criterion.suspected.max()) - 1, 0)
+    pieces = without([after(record, blind) for record in data.records], block)
     scored = slice(0, len(data)) if block is NOTHING else block
     if not criterion.runs_free:
         samples = max(_MAX_PREDICTED_VALUES // len(data.outputs), 2000)
@@ -108,7 +122,8 @@ def make_fold(data: Dataset, block: slice, criterion: Criterion, random: np.rand
         *shorter, training = (
             for_prediction(data, pieces, n, samples) for n in (_SHORT_HORIZON, USUAL_HORIZON, horizon)
         )
-        return Fold(scored, pieces, shorter, training, for_prediction(data, primed, horizon, _MAX_SCORED_ROWS), horizon)
+        scoring = for_prediction(data, primed, horizon, _MAX_SCORED_ROWS)
+        return Fold(scored, pieces, shorter, training, scoring, horizon, blind)
     # Several outputs make a step dearer, which leaves room for less overlap.
     samples = max(min(len(data) * 3 // 2, 4000), 3000 // len(data.outputs), 6 * horizon if horizon > 1000 else 0)
     lead_in = [_SHORT_HORIZON, *([USUAL_HORIZON] if horizon > 2 * USUAL_HORIZON else [])]
@@ -117,10 +132,11 @@ def make_fold(data: Dataset, block: slice, criterion: Criterion, random: np.rand
     return Fold(
         scored,
         pieces,
-        [for_training(data, block, short, min(samples, 4000), random) for short in lead_in],
-        for_training(data, block, horizon, samples, random),
+        [for_training(data, block, short, min(samples, 4000), random, blind) for short in lead_in],
+        for_training(data, block, horizon, samples, random, blind),
         for_scoring(data, scored, _MAX_SCORED_RUN, _MAX_SCORED_ROWS, leads),
         horizon,
+        blind,
     )
 
 

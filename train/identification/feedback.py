@@ -5,9 +5,11 @@ from scipy.signal import lfilter
 from scipy.stats import chi2
 
 from .dataset import Array, Dataset, Indices
-from .regression import regress, residual_of, usable_rows
+from .regression import RIDGE, regress, residual_of, usable_rows
+from .segments import Mask
 
 _MAX_LAGS = 8
+_MAX_INPUT_LAGS = 64
 _MEAN_GAINS = (1 / 10, 1 / 40)
 _FALSE_ALARM = 1e-5
 _LEAST_SHARE = 0.01  # of an input's unforeseen variance
@@ -22,23 +24,32 @@ def feedback_shares(data: Dataset) -> Array:
     It is zero unless it is beyond chance.
     """
     rows, of_inputs, of_outputs = _pasts(data)
+    both = np.hstack([of_inputs, of_outputs])
+    products = both.T @ both + RIDGE * len(rows) * np.eye(both.shape[1])
 
-    def share(target: Array, kept: Indices) -> tuple[float, Array]:
-        without = residual_of(of_inputs[kept], target[kept])
-        both = np.hstack([of_inputs, of_outputs])
-        residual = target - both @ regress(both[kept], target[kept])
-        ratio = (np.mean(residual[kept] ** 2) + _RESOLUTION**2) / (np.mean(without**2) + _RESOLUTION**2)
-        evidence = -(len(kept) - both.shape[1]) * np.log(ratio)
+    def share(target: Array, kept: Mask) -> tuple[float, Array]:
+        # Few rows are left out, so taking them off the products is far cheaper than a new regression.
+        left_out = both[~kept]
+        normal, moments = products - left_out.T @ left_out, (kept * target) @ both
+        without, residual = (
+            target - both[:, :count] @ np.linalg.solve(normal[:count, :count], moments[:count])
+            for count in (of_inputs.shape[1], both.shape[1])
+        )
+        ratio = (np.mean(residual[kept] ** 2) + _RESOLUTION**2) / (np.mean(without[kept] ** 2) + _RESOLUTION**2)
+        evidence = -(kept.sum() - both.shape[1]) * np.log(ratio)
         clear = evidence > chi2.isf(_FALSE_ALARM, of_outputs.shape[1]) and 1 - ratio > _LEAST_SHARE
         return (float(1 - ratio) if clear else 0.0), residual
 
     shares = []
     for target in data.inputs.values[rows].T:
-        kept = np.arange(len(rows))
+        # A saturated actuator answers nothing, and would pass for an input that its own past foretells.
+        inside = (target > target.min()) & (target < target.max())
+        inside |= inside.sum() < 4 * both.shape[1]
+        kept = inside
         overall, residual = between_jumps, _ = share(target, kept)
         # The steps of a set point or a dither drown a controller's small moves, which show in the rows between them.
         for _ in range(4):
-            kept = np.flatnonzero(np.abs(residual) <= _JUMP * np.sqrt(np.mean(residual[kept] ** 2)))
+            kept = inside & (np.abs(residual) <= _JUMP * np.sqrt(np.mean(residual[kept] ** 2)))
             between_jumps, residual = share(target, kept)
         shares.append(max(overall, between_jumps))
     return np.array(shares)
@@ -70,10 +81,14 @@ def earliest_delays(data: Dataset) -> Indices:
 def _pasts(data: Dataset) -> tuple[Indices, Array, Array]:
     """Rows, and for each the inputs' past with a one, and the outputs' past."""
     lags = int(np.clip(len(data) // (20 * (len(data.inputs) + len(data.outputs))), 2, _MAX_LAGS))
-    rows = usable_rows(data.records, lags, 1)
+    # The outputs remember inputs of long ago. Those foretell an input of a narrow band, with no feedback at all.
+    usual = len(data) // len(data.records)
+    input_lags = int(np.clip(min(len(data) // (60 * len(data.inputs)), usual // 4), lags, _MAX_INPUT_LAGS))
+    rows = usable_rows(data.records, input_lags, 1)
 
-    def past(values: Array) -> list[Array]:
+    def past(values: Array, lags: int) -> list[Array]:
         means = [lfilter([gain], [1, gain - 1], values, axis=0)[rows - 1] for gain in _MEAN_GAINS]
         return [*(values[rows - lag] for lag in range(1, lags + 1)), *means]
 
-    return rows, np.hstack([*past(data.inputs.values), np.ones((len(rows), 1))]), np.hstack(past(data.outputs.values))
+    of_inputs = np.hstack([*past(data.inputs.values, input_lags), np.ones((len(rows), 1))])
+    return rows, of_inputs, np.hstack(past(data.outputs.values, lags))

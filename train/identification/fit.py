@@ -175,7 +175,9 @@ def fit(
         elif kind == "auto":
             reason += f" No network fits within {max_weights} weights."
     progress("done", 1.0)
-    return Fit(fitted, baseline, (*linear, *map(best_stage, others)), _preface(criterion) + reason)
+    return Fit(
+        fitted, baseline, (*linear, *map(best_stage, others)), " ".join([_preface(criterion) + reason, *search.remarks])
+    )
 
 
 def _finish(committee: list[Candidate], full_fold: Fold, effort: float, random: np.random.Generator) -> FittedModel:

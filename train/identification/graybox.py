@@ -12,9 +12,10 @@ from ...codegen import InputError
 from .dataset import Array, Dataset
 from .model import Cell, Model
 from .torch_dynamics import from_cell
-from .torch_layers import Scaling
+from .torch_layers import Clip, Scaling
 
 _SHARPNESS = 0.35
+_OVERSHOOT = 0.1  # of a state's span, within a step
 
 
 class Equations(torch.nn.Module):
@@ -82,7 +83,10 @@ class GrayBoxCell(Cell):
     def __init__(self, equations: Equations, data: Dataset, sample_time: float) -> None:
         super().__init__()
         self.equations = equations
-        self.state = Scaling.of_range(_checked_ranges(list(equations.states.values()), "the states"))
+        ranges = _checked_ranges(list(equations.states.values()), "the states")
+        self.state = Scaling.of_range(ranges)
+        # In a corner of the ranges, a runaway such as a reaction's could overflow within one step.
+        self.clip = Clip(ranges + _OVERSHOOT * np.outer([-1, 1], np.ptp(ranges, axis=0)))
         self.inputs = Scaling(data.inputs.mean, data.inputs.deviation)
         self.outputs = Scaling(data.outputs.mean, data.outputs.deviation)
         self.output_count = len(data.outputs)
@@ -99,10 +103,10 @@ class GrayBoxCell(Cell):
         output = self.outputs.standardise(self.equations.measure(x, u)[:, : self.output_count])
         for _ in range(self.equations.substeps):
             first = self.equations(x, u)
-            second = self.equations(x + h / 2 * first, u)
-            third = self.equations(x + h / 2 * second, u)
-            fourth = self.equations(x + h * third, u)
-            x = x + h / 6 * (first + 2 * (second + third) + fourth)
+            second = self.equations(self.clip(x + h / 2 * first), u)
+            third = self.equations(self.clip(x + h / 2 * second), u)
+            fourth = self.equations(self.clip(x + h * third), u)
+            x = self.clip(x + h / 6 * (first + 2 * (second + third) + fourth))
         return self.state.standardise(x), output
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from .cross_validation import Stage
+from .cross_validation import Fold, Stage
 from .dataset import Array
 from .model import Model
 from .networks import NarxWiring, network_of, seen_features, with_units
 from .segments import Segments
-from .simulation_error import anchored, evaluate, penalties, train
+from .simulation_error import affordable_iterations, anchored, evaluate, penalties, train
 
 _WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16)
 _TRIED_WEIGHTS = 240  # in the readouts of the units that are tried at once
@@ -21,26 +21,37 @@ _DECAY = 1.0  # divided by the scored rows
 _ITERATIONS = 30
 
 
-def grow(linear: Model, segments: Segments, most: int, random: np.random.Generator) -> Iterator[Stage]:
-    """Ever wider models, up to `most` units."""
+def grow(
+    linear: Model, fold: Fold, most: int, affine: bool, effort: float, random: np.random.Generator
+) -> Iterator[Stage]:
+    """Ever wider models, up to `most` units. If `affine`, the units see only the state, and the inputs act linearly.
+
+    Long free runs have many local minima, so they only finish each model.
+    """
+    segments = fold.usual if fold.training.runs_free else fold.training
     decay = _DECAY / segments.scored.sum()
     model = replace(anchored(linear, segments), work=0.0)
     for width in sorted({min(width, most) for width in _WIDTHS}):
-        hidden, spread = _proposals(model, segments, random)
+        hidden, spread = _proposals(model, segments, affine, random)
         chosen = _most_useful(model, hidden, segments, decay, width - network_of(model).units)
         model = with_units(model, hidden[:, chosen], spread[:, chosen], _READOUT_FREEDOM, segments)
-        model = train(model, segments, decay, _ITERATIONS, tolerance=5e-4)
-        yield Stage(model, decay)
+        iterations = affordable_iterations(model, segments, _ITERATIONS, effort)
+        model = train(model, segments, decay, iterations, tolerance=5e-4)
+        finished = model if segments is fold.training else train(model, fold.training, decay, iterations // 2)
+        model = replace(model, work=finished.work)
+        yield Stage(finished, decay)
 
 
-def _proposals(model: Model, segments: Segments, random: np.random.Generator) -> tuple[Array, Array]:
+def _proposals(model: Model, segments: Segments, affine: bool, random: np.random.Generator) -> tuple[Array, Array]:
     """Hidden weights of units that each see one, two or all of the features, and how far decay lets them move."""
     wiring = network_of(model).wiring
     features = np.hstack([model.run(segments).states[segments.scored], segments.inputs(model.taps)[segments.scored]])
     deviation = np.maximum(features.std(axis=0), 1e-3)[:, None]
     count = int(np.clip(_TRIED_WEIGHTS // wiring.results, 12, 60))
     directions = np.zeros((len(deviation), count))
-    seen = np.flatnonzero(seen_features(model)[:-1])
+    visible = seen_features(model)
+    visible[wiring.states : -1] = not affine
+    seen = np.flatnonzero(visible[:-1])
     for unit, direction in enumerate(directions.T):
         used = random.permutation(seen)[: (1, 2, len(seen))[unit % 3]]
         direction[used] = random.standard_normal(len(used))
@@ -53,7 +64,8 @@ def _proposals(model: Model, segments: Segments, random: np.random.Generator) ->
     abrupt = [np.eye(len(deviation))[:, [rate]] * _ABRUPT / deviation for rate in rates]
     weights = np.hstack([weights, *abrupt])
     biases = np.pad(biases, (0, weights.shape[1] - count))
-    return np.vstack([weights, biases]), np.vstack([np.maximum(np.abs(weights), 1 / deviation), 1 + np.abs(biases)])
+    spread = np.vstack([np.maximum(np.abs(weights), 1 / deviation), 1 + np.abs(biases)])
+    return np.vstack([weights, biases]), visible[:, None] * spread
 
 
 @np.errstate(all="ignore")

@@ -114,8 +114,14 @@ def bounded(model: Model, segments: Segments) -> Model:
 
     With limits in reach during training, the optimiser would use them as kinks, and the model would not be linear.
     """
-    magnitude = np.maximum(np.abs(model.run(segments).states).max(axis=(0, 1)), 1)
     free = model.state_limits[1] == _OUT_OF_REACH
+    visited = model.run(segments).states[segments.primed | segments.scored if segments.runs_free else segments.scored]
+    if free.any() and not segments.runs_free:
+        # Training has moved the states away from the first guess at them, which a long priming hides.
+        rows = segments.rows[segments.scored]
+        sample = np.hstack([segments.data.inputs.values[rows], segments.data.outputs.values[rows]])
+        model = replace(model, dynamics=replace(network_of(model), first_state=regress(sample, visited)))
+    magnitude = np.maximum(np.abs(visited).max(axis=0), 1)
     return replace(model, state_limits=np.where(free, np.outer([-1, 1], _STATE_MARGIN * magnitude), model.state_limits))
 
 

@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from . import linear as starts
 from .criterion import Criterion
-from .cross_validation import Candidate, Fold, Path, Stage, best_stage, cross_validate, relax, score
+from .cross_validation import STAGE_ITERATIONS, Candidate, Fold, Path, Stage, best_stage, cross_validate, relax, score
 from .dataset import Dataset, Indices
 from .growth import grow
 from .gru import gru
 from .model import Model, poles
 from .networks import SHARP, SMOOTH, Prior, add_units, network_of, weights_per_unit
-from .selection import SHORT_LOG, choose_committee, held_out_errors, margin
-from .simulation_error import anchored, train
+from .segments import SHORT_LOG
+from .selection import choose_committee, doubt_of_input_units, held_out_errors, integrators, margin
+from .simulation_error import affordable_iterations, anchored, train, work_per_iteration
 from .torch_dynamics import train_cell
 
 Enough = Callable[[list[Candidate]], bool]  # whether to leave a path after these stages
@@ -24,14 +26,18 @@ _CAUTIOUS_DECAYS = (1000.0, 30.0, 3.0)
 _LINEAR_DECAYS = (0.3, 1e-3)
 _NETWORK_DECAYS = (0.5, 5e-2, 5e-3, 5e-4, 2e-5)
 _PREDICTOR_DECAY = 1e-5
-_STRUCTURES = [(kind, order) for order in (2, 3, 4, 6, 8) for kind in ("narx", "state-space")] + [("narx", 1)]
+_LINEAR_ITERATIONS = 40  # about as many as a whole path takes
+_ORDERS = (2, 3, 4, 6, 8)
+_ORDERS_OF_MANY_OUTPUTS = (10, 12, 16, 20)
 _MAX_BASES = 4
 _GRU_UNITS = (2, 4, 8)
 _CELL_DECAYS = (2e-2, 1e-3, 5e-5)
-_WORK_PER_EFFORT = 25.0
+_WORK_PER_EFFORT = (25.0, 70.0)  # for few signals, and the most for many
+_ITERATIONS_PER_EFFORT = 100  # of a second-order linear model
 _GIVE_UP = 1.25
 _NEAR_ONE = 0.01  # a predictor's pole that may be an integrator
-_AT_THE_NOISE = 1.03
+_AT_THE_NOISE = 1.06
+_INTEGRATOR_FAVOUR = 0.75
 
 
 class Structure(NamedTuple):
@@ -42,10 +48,8 @@ class Structure(NamedTuple):
 
     def __str__(self) -> str:
         delay = f", dead time {'/'.join(map(str, self.dead_times))}" if any(self.dead_times) else ""
-        integrators = (
-            f", {self.integrators} integrator{'s' if self.integrators > 1 else ''}" if self.integrators else ""
-        )
-        return f"{self.kind}, order {self.order}{integrators}{delay}"
+        exact = f", {self.integrators} integrator{'s' if self.integrators > 1 else ''}" if self.integrators else ""
+        return f"{self.kind}, order {self.order}{exact}{delay}"
 
 
 class Recipe(NamedTuple):
@@ -88,18 +92,23 @@ class Search:
     report: Callable[[str, float], None]
     spent: float = 0.0  # in efforts
     linear: dict[Structure, Candidate] = field(default_factory=dict)
+    _tried: dict[Structure, Candidate | None] = field(default_factory=dict, init=False)
+    remarks: list[str] = field(default_factory=list)  # on models that were ruled out
 
     def try_linear(self) -> list[Candidate]:
         dead_times = self._choose_dead_times()
-        for kind, order in _STRUCTURES:
+        outputs = len(self.data.outputs)
+        structures = [(kind, order) for order in _ORDERS for kind in ("narx", "state-space")]
+        structures += [("state-space", order) for order in _ORDERS_OF_MANY_OUTPUTS if order <= 2 * outputs]
+        for kind, order in [*structures, ("narx", 1)]:
             affordable = (
                 self.spent < 0.15 * self.effort
                 or order <= 2
-                or (kind == "state-space" and order <= 4 + len(self.data.outputs) // 2)
+                or (kind == "state-space" and (order <= 4 or (order <= 2 * outputs and self.spent < self.effort)))
                 or (not self.criterion.runs_free and order <= 4)
             )
             structure = Structure(kind, order, dead_times)
-            while affordable and (candidate := self._fit_linear(structure)):
+            while affordable and self._order_still_pays(order) and (candidate := self._fit_linear(structure)):
                 self.linear[structure] = candidate
                 if not self._may_integrate(candidate, structure.integrators + 1):
                     break
@@ -108,13 +117,17 @@ class Search:
 
     def try_networks(self, kinds: Sequence[str]) -> list[list[Candidate]]:
         """Grow small tanh layers on the best linear models. Unless that leaves only noise, try wide random ones too."""
-        thrift = 0.3 if self.criterion.runs_free else 0.03
-        queues = [
-            sorted((t for s, t in self.linear.items() if s.kind == kind), key=lambda t: t.score * t.size**thrift)
-            for kind in kinds
-        ]
+        ranked = sorted(self.linear, key=self._promise)
+        queues = [[self.linear[structure] for structure in ranked if structure.kind == kind] for kind in kinds]
         bases = [queue[rank] for rank in range(max(map(len, queues))) for queue in queues if rank < len(queue)]
         paths: list[list[Candidate]] = []
+        if self.criterion.runs_free and bases and integrators(bases[0].model):
+            paths = [path for base in bases[:3] if (path := self._grow(base, affine=True))]
+            if paths and (free := self._grow(bases[0])):
+                if rejection := doubt_of_input_units(paths, free, self.folds):
+                    self.remarks.append(rejection)
+                    return paths
+                paths.append(free)
         for base in bases[: 3 if self.criterion.runs_free else 6]:
             if (not paths or self.spent < (0.4 if self.criterion.runs_free else 1) * self.effort) and (
                 path := self._grow(base)
@@ -126,6 +139,24 @@ class Search:
             paths += self._try_recipes(bases, len(kinds))
         return paths
 
+    @cached_property
+    def _work_per_effort(self) -> float:
+        fold = self.folds[0]
+        usual = starts.arx(self.data, fold.pieces, 2, self.criterion.earliest)
+        work = _ITERATIONS_PER_EFFORT * len(self.folds) * work_per_iteration(usual, fold.training)
+        return float(np.clip(work, *_WORK_PER_EFFORT))
+
+    @property
+    def _is_large(self) -> bool:
+        return self._work_per_effort > _WORK_PER_EFFORT[0]
+
+    def _promise(self, structure: Structure) -> float:
+        """Less is better. In a free run, a linear model makes up for friction by letting an integrator leak."""
+        candidate = self.linear[structure]
+        if not self.criterion.runs_free:
+            return float(candidate.score * candidate.size**0.03)
+        return float(candidate.score * candidate.size**0.3 * _INTEGRATOR_FAVOUR**structure.integrators)
+
     def _try_recipes(self, bases: list[Candidate], least: int) -> list[list[Candidate]]:
         """Add a tanh layer to each linear model, then try the best of those again in other ways."""
         first, *others = _SHORT_LOG_RECIPES if len(self.data) <= SHORT_LOG else _LONG_LOG_RECIPES
@@ -133,7 +164,9 @@ class Search:
         scores: dict[Candidate, float] = {}
         halfway = (self.spent + self.effort) / 2
         for base in bases[: _MAX_BASES + 2]:
-            if (self.spent < halfway or len(paths) < least) and (path := self._fit_network(base, first)):
+            if (self.spent < halfway or (len(paths) < least and not self._is_large)) and (
+                path := self._fit_network(base, first)
+            ):
                 paths.append(path)
                 scores[base] = best_stage(path).score
         leaders = sorted(scores, key=scores.__getitem__)[:_MAX_BASES]
@@ -166,6 +199,17 @@ class Search:
         best = min((*self.linear.values(), *map(best_stage, paths)), key=lambda candidate: candidate.score)
         return best.score < _AT_THE_NOISE * best.noise
 
+    def _order_still_pays(self, order: int) -> bool:
+        """High orders are dear, and are tried only while the last two orders have gained something."""
+
+        def best_below(limit: int) -> float:
+            return min((t.score for s, t in self.linear.items() if s.order < limit), default=np.inf)
+
+        # A NARX model's order is for each output, and a state-space model's for all of them.
+        return order <= max(4, len(self.data.outputs)) or margin(self.folds[0]) * best_below(order) < best_below(
+            order // 2
+        )
+
     def _may_integrate(self, candidate: Candidate, count: int) -> bool:
         near = 1 / self.criterion.horizon if self.criterion.runs_free else _NEAR_ONE
         return count <= min(len(self.data.outputs), int(np.sum(np.abs(1 - poles(candidate.model, self.data)) < near)))
@@ -175,8 +219,7 @@ class Search:
             candidate = self._fit_linear(Structure("narx", 2, tuple(dead_times)))
             return candidate.score if candidate else np.inf
 
-        earliest = self.criterion.earliest
-        suspected = starts.find_dead_times(self.data, earliest)
+        earliest, suspected = self.criterion.earliest, self.criterion.suspected
         if (suspected == earliest).all():
             return tuple(earliest)
         if self.criterion.runs_free:
@@ -195,6 +238,11 @@ class Search:
         return model
 
     def _fit_linear(self, structure: Structure) -> Candidate | None:
+        if structure not in self._tried:
+            self._tried[structure] = self._validate_linear(structure)
+        return self._tried[structure]
+
+    def _validate_linear(self, structure: Structure) -> Candidate | None:
         if not all(starts.supports(structure.kind, self.data, fold.pieces, structure.order) for fold in self.folds):
             return None
         if len(self._start(structure, self.folds[0]).parameters) > self.max_weights:
@@ -202,8 +250,15 @@ class Search:
 
         def unbounded(fold: Fold) -> Iterator[Stage]:
             fitted = anchored(self._start(structure, fold), fold.training)
+            iterations = affordable_iterations(fitted, fold.training, _LINEAR_ITERATIONS, self.effort)
             if not self.criterion.runs_free:
-                yield Stage(train(fitted, fold.training, _PREDICTOR_DECAY, 40, tolerance=2e-4), _PREDICTOR_DECAY)
+                yield Stage(
+                    train(fitted, fold.training, _PREDICTOR_DECAY, iterations, tolerance=2e-4), _PREDICTOR_DECAY
+                )
+                return
+            if iterations < _LINEAR_ITERATIONS:
+                yield Stage(fitted, _CAUTIOUS_DECAYS[0])
+                yield from relax(fitted, fold.training, _LINEAR_DECAYS[:1], iterations)
                 return
             # Where disturbances dominate, least squares is hard to beat, so the path starts close to it.
             cautious = list(relax(fitted, fold.training, _CAUTIOUS_DECAYS, 4))
@@ -218,20 +273,20 @@ class Search:
 
         return best_stage(self._validate(f"linear {structure}", path, self.folds, _worse_after(4)))
 
-    def _grow(self, base: Candidate) -> list[Candidate]:
+    def _grow(self, base: Candidate, affine: bool = False) -> list[Candidate]:
         seed = self.random.integers(2**32)
         if (most := self._room_for_units(base)) < 1:
             return []
 
         def path(fold: Fold) -> Iterator[Stage]:
-            return grow(base.stage(fold).model, fold.training, most, np.random.default_rng(seed))
+            return grow(base.stage(fold).model, fold, most, affine, self.effort, np.random.default_rng(seed))
 
         def enough(candidates: list[Candidate]) -> bool:
             scores = [base.score, *(candidate.score for candidate in candidates)]
             stalled = len(scores) > 2 and min(scores[:-2]) < margin(self.folds[0]) * min(scores[-2:])
             return stalled or self.spent > self.effort
 
-        structure = base.label.removeprefix("linear ")
+        structure = base.label.removeprefix("linear ") + (", linear in the inputs" if affine else "")
         return [
             replace(candidate, label=f"{structure}, {_units(network_of(candidate.model).units)}")
             for candidate in self._validate(f"{structure}, growing", path, self.folds, enough)
@@ -248,7 +303,8 @@ class Search:
             segments = fold.lead_in[-1] if recipe.short_horizon else fold.training
             linear = anchored(base.stage(fold).model, segments)
             model = add_units(linear, units, recipe.prior, segments, np.random.default_rng(seed))
-            return relax(model, segments, _NETWORK_DECAYS)
+            iterations = affordable_iterations(model, segments, STAGE_ITERATIONS, self.effort)
+            return relax(model, segments, _NETWORK_DECAYS, iterations)
 
         label = f"{base.label.removeprefix('linear ')}, {_units(units)}"
         return self._validate(label, path, self.folds, _worse_after(4)) if units > 0 else []
@@ -258,10 +314,10 @@ class Search:
         candidates: list[Candidate] = []
         for candidate in cross_validate(label, path, folds):
             candidates.append(candidate)
-            self.spent = before + sum(stage.model.work for stage in candidate.stages.values()) / _WORK_PER_EFFORT
+            self.spent = before + sum(stage.model.work for stage in candidate.stages.values()) / self._work_per_effort
+            self.report(label, min(1.0, self.spent / self.effort))
             if enough(candidates):
                 break
-        self.report(label, min(1.0, self.spent / self.effort))
         return candidates
 
 

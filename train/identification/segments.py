@@ -15,6 +15,7 @@ Span = tuple[int, int, int]  # first primed row, first free row, stop
 
 WARMUP = 50
 USUAL_HORIZON = 200
+SHORT_LOG = 2500
 NOTHING = slice(0, 0)
 _SHORTEST_WARMUP = 5
 _MAX_OVERLAP = 8
@@ -62,21 +63,26 @@ class Segments:
         return replace(self, scored=self.scored & rows, tracked=self.tracked & rows)
 
 
-def for_training(data: Dataset, held_out: slice, horizon: int, samples: int, random: np.random.Generator) -> Segments:
+def for_training(
+    data: Dataset, held_out: slice, horizon: int, samples: int, random: np.random.Generator, blind: int = 0
+) -> Segments:
     """About `samples` rows in segments that run free for about `horizon`, overlapping where the data is short.
 
     A segment may run through the rows `held_out`, but their outputs neither prime nor score it.
     Warm-ups differ in length, so that the observer has to converge and cannot be tuned to one length.
+    The first `blind` rows of a record are left out, since they answer inputs from before it.
     """
     warmup = min(usual_warmup(data), horizon)
     length = horizon + warmup
     stride = int(np.clip(length * len(data) / samples, length / _MAX_OVERLAP, horizon))
     spans = []
-    for piece in without(data.records, held_out):
-        record = data.record_of(piece.start)
+    for piece in without([after(record, blind) for record in data.records], held_out):
+        record = after(data.record_of(piece.start), blind)
         last = max(piece.start, min(piece.stop - warmup - stride // 2, record.stop - length // 2))
         for start in np.linspace(piece.start, last, -(-(last - piece.start) // stride) + 1).astype(int):
-            primed = _SHORTEST_WARMUP if start == record.start else random.integers(warmup // 3, warmup + 1)
+            # Only a short log needs its first rows so much as to start them from a poorly known state.
+            hasty = start == record.start and data.outputs.values.size <= SHORT_LOG
+            primed = _SHORTEST_WARMUP if hasty else random.integers(warmup // 3, warmup + 1)
             free = min(start + primed, (start + piece.stop) // 2)
             spans.append((start, free, min(start + length, record.stop)))
     segments = _batch(data, _informative(data, spans, held_out, -(-samples // length)), samples)
@@ -113,6 +119,11 @@ def for_prediction(data: Dataset, pieces: Sequence[slice], length: int, samples:
 
 def usual_warmup(data: Dataset) -> int:
     return min(WARMUP, len(data) // 8)
+
+
+def after(record: slice, rows: int) -> slice:
+    """Less its first `rows`, but no more than a quarter of it."""
+    return slice(record.start + min(rows, (record.stop - record.start) // 4), record.stop)
 
 
 def within(records: Sequence[slice], block: slice) -> list[slice]:

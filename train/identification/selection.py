@@ -10,13 +10,12 @@ from .cross_validation import Candidate, Fold, best_stage, errors_on, score
 from .dataset import Array, Dataset
 from .model import Model
 from .networks import Network, seen_features
-from .segments import NOTHING, USUAL_HORIZON, Segments, for_prediction, for_scoring, for_training
+from .segments import NOTHING, SHORT_LOG, USUAL_HORIZON, Segments, for_prediction, for_scoring, for_training
 from .simulation_error import train, work_per_iteration
 from .torch_dynamics import cell_iterations
 
 Committee = list[Candidate]
 
-SHORT_LOG = 2500
 # How far above the least error a smaller model may be. Most of a one-step error is the sensor's noise, so a small
 # difference in it is a large one in the model.
 _FREE_RUN_MARGIN, _PREDICTOR_MARGIN = 1.03, 1.002
@@ -112,14 +111,14 @@ def _charged(members: Committee) -> float:
 
 def _choose(committees: Sequence[Committee], expected_error: Callable[[Committee], float]) -> Choice:
     errors = np.array([expected_error(members) for members in committees])
-    sizes = np.array([sum(member.size for member in members) for members in committees])
+    sizes = np.array([sum(member.size + member.memory for member in members) for members in committees])
     too_far = errors > margin(next(iter(committees[0][0].stages))) * errors.min()
     return Choice(committees[np.lexsort([errors, sizes, too_far])[0]], committees[int(errors.argmin())])
 
 
-def unfamiliar_inputs(data: Dataset) -> Segments:
+def unfamiliar_inputs(data: Dataset, horizon: int = 1000) -> Segments:
     """Runs on the logged inputs played backwards, each channel shifted differently. Their true outputs are unknown."""
-    segments = for_scoring(data, slice(0, len(data)), 1000, 5000)
+    segments = for_scoring(data, slice(0, len(data)), horizon, 5 * horizon)
     channels = data.inputs.values[::-1].T
     values = np.column_stack([np.roll(u, k * len(u) // (len(channels) + 1)) for k, u in enumerate(channels)])
     priming = segments.rows[segments.primed]
@@ -163,6 +162,28 @@ def objection(choice: Choice, linear: Candidate, folds: Sequence[Fold]) -> str:
     return ""
 
 
+def doubt_of_input_units(
+    affine: Sequence[Sequence[Candidate]], free: Sequence[Candidate], folds: Sequence[Fold]
+) -> str:
+    """Why an integrating plant's tanh units may not see the inputs, if so. What they get wrong there adds up for ever.
+
+    A log that repeats one path hides this from validation. Few folds measure it roughly, so a whole path is pooled.
+    """
+    unfamiliar = unfamiliar_inputs(folds[0].scoring.data, len(folds[0].scoring.rows))
+
+    def expected_error(path: Sequence[Candidate]) -> float:
+        spread = np.median([disagreement([candidate], folds, unfamiliar) for candidate in path])
+        return float(np.hypot(best_stage(path).score, spread))
+
+    with_inputs, without = expected_error(free), min(map(expected_error, affine))
+    if with_inputs < without:
+        return ""
+    return (
+        "The plant integrates, and its inputs were made to act linearly: on new inputs the expected error is then "
+        f"{without:.2%}, and otherwise {with_inputs:.2%}."
+    )
+
+
 def _doubted(members: Committee, folds: Sequence[Fold], unfamiliar: Segments) -> float:
     return float(np.hypot(score(held_out_errors(members)), disagreement(members, folds, unfamiliar)))
 
@@ -180,7 +201,7 @@ def refit(candidate: Candidate, full_fold: Fold, effort: float, random: np.rando
     if not segments.runs_free:
         network = isinstance(best.dynamics, Network)
         rows = (_MAX_POLISH_ROWS if network else _MAX_CELL_ROWS) // len(data.outputs)
-        segments = for_prediction(data, data.records, full_fold.horizon if network else USUAL_HORIZON, rows)
+        segments = for_prediction(data, full_fold.pieces, full_fold.horizon if network else USUAL_HORIZON, rows)
         iterations = _PREDICTOR_ITERATIONS if network else cell_iterations(_CELL_ITERATIONS, effort)
     elif isinstance(best.dynamics, Network):
         replayed = candidate.stage(full_fold).model
@@ -188,10 +209,12 @@ def refit(candidate: Candidate, full_fold: Fold, effort: float, random: np.rando
         if len(data) <= segments.rows.size:
             return best
         # The search saw a sample of a long log. More rows bear out more detail, and so want less decay.
-        segments = for_training(data, NOTHING, full_fold.horizon, _MAX_POLISH_ROWS // len(data.outputs), random)
+        rows = max(_MAX_POLISH_ROWS // len(data.outputs), segments.rows.size)
+        segments = for_training(data, NOTHING, full_fold.horizon, rows, random, full_fold.blind)
         decay *= full_fold.training.rows.size / segments.rows.size
         iterations = int(np.clip(effort * _POLISH_WORK / work_per_iteration(best, segments), 5, 300))
     else:
-        segments = for_training(data, NOTHING, USUAL_HORIZON, min(_MAX_CELL_ROWS, 4 * len(data)), random)
+        rows = min(_MAX_CELL_ROWS, 4 * len(data))
+        segments = for_training(data, NOTHING, USUAL_HORIZON, rows, random, full_fold.blind)
         iterations = cell_iterations(_CELL_ITERATIONS, effort)
     return min(best, train(best, segments, decay, iterations, tolerance=2e-4), key=error)

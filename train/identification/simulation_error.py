@@ -22,6 +22,8 @@ _PATIENCE = 5
 _FD_STEP = 0.1
 _MAX_ACCELERATION = 0.5
 _ATTEMPTS = 8
+_MOST_WORK = 2.0  # in one training, at an effort of one
+_FEWEST_ITERATIONS = 3
 
 
 class Point(NamedTuple):
@@ -139,7 +141,13 @@ def anchored(model: Model, segments: Segments) -> Model:
     )
 
 
+def affordable_iterations(model: Model, segments: Segments, usual: int, effort: float) -> int:
+    """Fewer than usual for a model of many signals, or one training would take the time of the whole search."""
+    paid_for = _MOST_WORK * max(effort, 1) / work_per_iteration(model, segments)
+    return int(np.clip(paid_for, _FEWEST_ITERATIONS, usual))
+
+
 def work_per_iteration(model: Model, segments: Segments) -> float:
     count, (outputs, states) = int(model.free.sum()), model.gain.shape
     per_row = 250 + count * (2 * (states + outputs) + 0.022 * outputs * count)
-    return 1e-9 * per_row * segments.rows.size * (1 if segments.runs_free else 1.4)
+    return 1e-9 * float(per_row) * segments.rows.size * (1 if segments.runs_free else 1.4)

@@ -115,8 +115,7 @@ def train_cell(model: Model, fold: Fold, decays: Sequence[float], effort: float)
     # Each step in time costs far more in PyTorch, so the long horizon of a slow plant is left out.
     for iterations in _FIRST_ITERATIONS, cell_iterations(_LEAD_IN_ITERATIONS, effort):
         model = train(_with_new_observer(model, fold.training.data), fold.lead_in[0], _LEAD_IN_DECAY, iterations)
-    segments = fold.lead_in[-1] if len(fold.lead_in) > 1 else fold.training
-    yield from relax(model, segments, decays, cell_iterations(STAGE_ITERATIONS, effort))
+    yield from relax(model, fold.usual, decays, cell_iterations(STAGE_ITERATIONS, effort))
 
 
 def cell_iterations(usual: int, effort: float) -> int:
