@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
@@ -21,6 +22,7 @@ Signals = TypeVar("Signals", Array, Value)
 
 MAX_SIGNALS = 8  # of each kind
 MAX_DELAY = 100
+MAX_SAMPLES = 1000  # of a response
 
 
 class Goals:
@@ -49,6 +51,12 @@ class Goals:
         self.response = None
         if response is not None:
             self.response = float(broadcast_setting(response, (), "the response", "positive")) / plant.sample_time
+            if self.response > MAX_SAMPLES:
+                raise InputError(
+                    f"a response of {response:g} s is over {MAX_SAMPLES:,} samples. Ask for a faster one, or fit the "
+                    "model again with a longer --sample-time."
+                )
+        self._set_point_range: Interval | None = None
         self.tracked = _tracked(plant, track)
         self.commands, self.outputs = _limits(plant, limits or {})
         self.output_scale, self.disturbance_scale = trained_range(plant.outputs), trained_range(plant.disturbances)
@@ -57,6 +65,18 @@ class Goals:
             k = looked_up(name, _indices(plant.commands), "command")
             per_second = broadcast_setting(rate, (), f"the rate of '{name}'", "positive")
             self.max_move[k] = per_second * plant.sample_time / self.commands.radius[k]
+            if self.max_move[k] < 0.5 / MAX_SAMPLES:
+                raise InputError(
+                    f"at {rate:g} a second, '{name}' needs over {4 * MAX_SAMPLES:,} samples to cross its range. Allow "
+                    "a faster rate, or fit the model again with a longer --sample-time."
+                )
+
+    def within(self, set_point_range: Interval) -> Goals:
+        """The same goals, with set points that saturate at these ends."""
+        confined = copy(self)
+        vars(confined).pop("inputs", None)
+        confined._set_point_range = set_point_range
+        return confined
 
     @property
     def set_point_scale(self) -> Interval:
@@ -76,6 +96,7 @@ class Goals:
         """Of `step`: the measured outputs, the set points, and any measured disturbances."""
         wanted = part(self.plant.outputs, self.tracked, "set points")
         wanted = replace(wanted, labels=tuple(f"{label} set point" for label in wanted.labels))
+        wanted = replace(wanted, range=self._set_point_range or wanted.range)
         disturbances = [as_input(self.plant.disturbances)] if self.plant.disturbances.size else []
         return [self.plant.measured, as_input(wanted), *disturbances]
 

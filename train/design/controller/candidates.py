@@ -6,22 +6,24 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
 from ....blocks.control.goals import Goals
 from ....blocks.control.incremental import IncrementalLaw
 from ....blocks.control.incremental_program import incremental_program
-from ....codegen import CheckError, Program
-from .checks import NewLaw
+from ....codegen import CheckError, InputError, Program
+from .checks import NewLaw, first_failure
 from .dynamics import Dynamics
 from .episodes import draw, flown, fly
-from .region import find_region
+from .predictive import in_float, predictive_laws
+from .region import find_region, is_unstable
 from .training import Scoring, running
 from .tuning import Tuner
 
 LAWS = "pid", "linear", "neural", "mpc"  # the cheapest first
-TRIED = {"auto": LAWS[:3], "pid": ("pid",), "linear": LAWS[:2], "neural": LAWS[:3], "mpc": ("mpc",)}
+TRIED = {"auto": LAWS, "pid": ("pid",), "linear": LAWS[:2], "neural": LAWS[:3], "mpc": ("mpc",)}
 SCORED_EPISODES = 120
 
 
@@ -37,24 +39,46 @@ class Candidate:
 
 
 class Designer:
-    def __init__(self, goals: Goals, seed: int, progress: Callable[[str], object]) -> None:
+    """share: of the operating points' range, that set points are held to. On an unstable plant they always are."""
+
+    def __init__(self, goals: Goals, seed: int, progress: Callable[[str], object], share: float = 1.0) -> None:
         self.goals, self._progress, self._random = goals, progress, np.random.default_rng(seed)
         progress("Finding the operating points that the commands can hold")
         self.region = find_region(Dynamics(goals, goals.plant), self._random)
+        if share < 1 or is_unstable(self.region):
+            self.region = self.region.confined(share)
+            self.goals = goals = self.region.dynamics.goals
         members = [member for member in goals.plant.members if member is not goals.plant]
         regions = [self.region.of_member(Dynamics(goals, member)) for member in members]
         self.tuner = Tuner([self.region, *filter(None, regions)], self._random)
 
     def candidates(self, wanted: str) -> list[Candidate]:
         """The law that is wanted, after the simpler ones that it may fall back to."""
-        return [self._candidate(law) for law in TRIED[wanted]]
+        laws = LAWS[-1:] if self.goals.limits_untracked else TRIED[wanted]
+        candidates: list[Candidate] = []
+        for law in laws:
+            self._progress(f"Tuning the {law} law")
+            try:
+                has_rival = any(not candidate.failure for candidate in candidates)
+                candidates.append(
+                    self._predictive(1 if has_rival else None) if law == "mpc" else self._incremental(law)
+                )
+            except CheckError as error:
+                candidates.append(Candidate(law, failure=str(error)))
+        return candidates
 
-    def _candidate(self, law: str) -> Candidate:
-        self._progress(f"Tuning the {law} law")
+    def _predictive(self, attempts: int | None) -> Candidate:
         try:
-            gains, failure = getattr(self.tuner, law)
-        except CheckError as error:
-            return Candidate(law, failure=str(error))
+            for program in islice(predictive_laws(self.goals, self.tuner.scales), attempts):
+                new_law = in_float(self.goals, program)
+                if not (failure := first_failure(new_law, self.tuner.trials(), self.tuner.length)):
+                    break
+        except InputError as error:  # the goals are sound, so it is this law that cannot serve
+            raise CheckError(str(error).rstrip(".")) from None
+        return Candidate("mpc", self._error(new_law), failure.reason if failure else None, program)
+
+    def _incremental(self, law: str) -> Candidate:
+        gains, failure = getattr(self.tuner, law)
         program = incremental_program(gains, self.region.holding)
         return Candidate(law, self._error(running(gains)), failure and failure.reason, program, gains)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -67,13 +67,24 @@ def descend(law: IncrementalLaw, cost: Cost, loops: Loops) -> Iterator[tuple[Inc
 
 
 def converged(
-    steps: Iterator[tuple[IncrementalLaw, float]], start: IncrementalLaw, most: int, gain: float
+    steps: Iterator[tuple[IncrementalLaw, float]],
+    start: IncrementalLaw,
+    most: int,
+    gain: float,
+    held_out: Callable[[IncrementalLaw], float] | None = None,
 ) -> IncrementalLaw:
-    """After `most` steps, or once four together have gained less than `gain`."""
-    values = []
-    law = start
+    """After `most` steps, or once four together have gained less than `gain`.
+
+    With a held-out cost, it is the law that did best on that, and six steps that do no better end it too.
+    """
+    values: list[float] = []
+    law, tried = start, [(held_out(start), start)] if held_out else []
     for law, value in steps:
         values.append(value)
         if len(values) >= most or (len(values) > 4 and values[-5] - value < gain):
-            return law
-    return law
+            break
+        if held_out and len(values) % 3 == 0:
+            tried.append((held_out(law), law))
+            if np.argmin([cost for cost, _ in tried]) < len(tried) - 2:
+                break
+    return min([*tried, (held_out(law), law)], key=lambda pair: pair[0])[1] if held_out else law

@@ -24,6 +24,7 @@ from .source import open_plant
 
 AS_GOOD = 1.03  # times the best law's error
 DEFAULT_NAME = "controller"
+SHARES = 1.0, 0.75  # of the range of set points: the edges of a log are often where the plant is hardest
 
 
 @dataclass(frozen=True)
@@ -68,16 +69,18 @@ def design_controller(
 
     plant = open_plant(model, disturbances)
     goals = Goals(plant, track, limits, rates, response, delay)
+    if goals.limits_untracked and law not in ("auto", "mpc"):
+        raise InputError(f"the {law} law cannot keep an output that it does not track within limits. Use --law mpc.")
     with threadpool_limits(1), np.errstate(all="ignore"):  # the matrices are small, and a trial step may diverge
-        designer = Designer(goals, seed, progress)
-        candidates = designer.candidates(law)
-        while candidate := _choice(candidates, law):
-            progress(f"Compiling the {candidate.law} law, and flying its C on fresh episodes")
-            try:
-                build = _checked_build(designer, candidate, name=name, target=target, package=package)
+        for share in SHARES:
+            if share < 1:
+                progress(f"No law passed. Trying again with set points held to {share:.0%} of their range")
+            designer = Designer(goals, seed, progress, share)
+            candidates = designer.candidates(law)
+            if build := _first_safe_build(
+                designer, candidates, law, progress, name=name, target=target, package=package
+            ):
                 break
-            except CheckError as error:
-                candidate.failure = f"in C, {error}"
         else:
             raise CheckError(_no_safe_law(candidates, law))
         progress("Finding the margins, and flying the C for the report")
@@ -85,7 +88,20 @@ def design_controller(
     if folder is not None:
         for path in build.save(folder):
             progress(f"Leaving {path} as it is: trimtab did not write it, or it has been edited")
-    return Controller(candidate.law, build, tuple(candidates))
+    assert build.loop
+    return Controller(build.loop.law, build, tuple(candidates))
+
+
+def _first_safe_build(
+    designer: Designer, candidates: Sequence[Candidate], law: str, progress: Callable[[str], object], **options: Any
+) -> Build | None:
+    while candidate := _choice(candidates, law):
+        progress(f"Compiling the {candidate.law} law, and flying its C on fresh episodes")
+        try:
+            return _checked_build(designer, candidate, **options)
+        except CheckError as error:
+            candidate.failure = f"in C, {error}"
+    return None
 
 
 def _choice(candidates: Sequence[Candidate], law: str) -> Candidate | None:

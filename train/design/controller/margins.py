@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.stats import qmc
 
-from ....blocks.control.incremental import IncrementalLaw, Terms
+from ....blocks.control.incremental import SCHEDULED_RANGE, IncrementalLaw, Terms
 from ....codegen import Array
 from .linear_plants import System, delay, linearised
 from .parameters import by_weights, gains_at
@@ -21,6 +22,7 @@ from .region import Region
 from .time_scales import TimeScales
 
 FREQUENCIES = 110
+LEAST_GAIN = 0.1
 MIN_DAMPING, RINGING_WEIGHT = 0.025, 2.0
 MORE_GAIN = 1.5  # with a sample more delay, is what every loop must stand
 MAX_NOISE = 0.02  # of a command's range: the root mean square of what the sensors' noise moves it in a sample
@@ -203,7 +205,7 @@ class Closed:
 
     def excess(self, max_noise: float, derivatives: bool = False) -> Peaks:
         parts = [self._peaks(derivatives), self._own_peaks(derivatives), self._noise_excess(max_noise, derivatives)]
-        parts.append(self.loops.ringing(self.law, derivatives))
+        parts += [self.loops.ringing(self.law, derivatives), false_rests(self.law, derivatives)]
         return Peaks(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
     def _peaks(self, derivatives: bool) -> Peaks:
@@ -248,6 +250,31 @@ class Closed:
             np.einsum("pfij,pfit->pijt", before, changes.conj() @ terms.mT).real / (4 * moves**2)[..., None, None]
         )
         return Peaks(excess, by_weights(self.law, loops.plants.conditions[over[0]], 5 * by_gains[over]))
+
+
+def false_rests(law: IncrementalLaw, derivatives: bool = False) -> Peaks:
+    """Where a network's gain on the errors nears zero, the loop could rest away from its set point.
+
+    The excess is 0 where the gain is LEAST_GAIN of its value in the middle of the range, and 1 where it vanishes.
+    """
+    commands, count = len(law.gains), len(law.terms.conditions)
+    conditions = SCHEDULED_RANGE * _corners_and_inside(count) if len(law.layer) else np.zeros((1, count))
+    inverse = np.linalg.pinv(gains_at(law, np.zeros(count))[:, :commands])
+    relative = gains_at(law, conditions)[..., :commands] @ inverse
+    values, left = np.linalg.eigh(relative + relative.mT)
+    over = (values[:, 0] / 2 < LEAST_GAIN) & bool(len(law.layer))
+    excess, left = 1 - values[over, 0] / 2 / LEAST_GAIN, left[over, :, 0]
+    if not derivatives:
+        return Peaks(excess, np.zeros(0))
+    right = np.pad(left @ inverse.T, ((0, 0), (0, law.terms.size - commands)))
+    there = by_weights(law, conditions[over], left[:, :, None] * right[:, None])
+    middle = by_weights(law, 0 * conditions[over], relative[over].mT @ left[:, :, None] * right[:, None])
+    return Peaks(excess, (middle - there) / LEAST_GAIN)
+
+
+@cache
+def _corners_and_inside(count: int) -> Array:
+    return np.asarray(np.clip(2.6 * qmc.Sobol(count, scramble=False).random(128) - 1.3, -1, 1))
 
 
 def _product(left: Array, right: Array) -> Array:

@@ -22,6 +22,7 @@ AT_REST = 1e-7
 MAX_CONDITION = 300  # of the scaled gain: beyond it, the log cannot tell the model from a singular one
 MIN_EFFECT = 1e-3  # of an output's logged range, that the commands' whole range must give
 MIN_REACH = 0.02
+UNSTABLE = 1.002  # a fitted integrator's pole may lie a little outside the unit circle
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +77,15 @@ class Region:
             return _followed(member, self.spare, centre, self.directions, self.reach, RESERVE)
         return None
 
+    def confined(self, share: float) -> Region:
+        """This share of each ray, for a controller that takes no set point beyond it."""
+        kept = self.distance <= share * self.reach[self.ray] + 1e-9
+        goals, set_points = self.dynamics.goals, self.set_points[kept]
+        ends = physical(np.array([set_points.min(axis=0), set_points.max(axis=0)]), goals.set_point_scale)
+        dynamics = Dynamics(goals.within(Interval(*ends)), self.dynamics.plant)
+        columns = (column[kept] for column in (self.points, self.outputs, self.ray, self.distance))
+        return Region(dynamics, self.spare, self.directions, *columns)
+
     @cached_property
     def holding(self) -> Callable[[Value], Value]:
         """The commands that hold a condition: a polyline in each element, and their products, by least squares."""
@@ -127,6 +137,12 @@ def find_region(dynamics: Dynamics, random: np.random.Generator) -> Region:
     if np.ptp(region.set_points, axis=0).min() < MIN_REACH * allowed.radius.min():
         raise InputError(_no_rest(goals))
     return region
+
+
+def is_unstable(region: Region) -> bool:
+    n = region.dynamics.states
+    slopes = region.dynamics.jacobian(region.points[region.spread(9)])[:, :n, :n]
+    return bool(np.abs(np.linalg.eigvals(slopes)).max() > UNSTABLE)
 
 
 def _no_rest(goals: Goals) -> str:

@@ -18,7 +18,7 @@ from .region import Region
 from .sensitivity import Sensitivity
 from .staged import staged
 
-MOVE_PRICE = 0.05
+MOVE_PRICE, LIMIT_PRICE = 0.05, 30.0  # against an error of the same size
 TAIL = 4.0  # what an error at the end counts for, since it would go on
 CHUNK = 1 << 20  # elements of the Jacobian at a time
 DECAY = 1e-4
@@ -61,9 +61,9 @@ class Residuals(NamedTuple):
 
 
 class Scoring:
-    """The errors, the moves, and how far each output is past its limits."""
+    """The errors, the moves, and how far each output is past its limits. `calm` multiplies the price of a move."""
 
-    def __init__(self, region: Region, episodes: Episodes, length: int) -> None:
+    def __init__(self, region: Region, episodes: Episodes, length: int, calm: float = 1.0) -> None:
         self.region, self.episodes, self.length = region, episodes, length
         goals = region.dynamics.goals
         self.progress = np.ones((length, 1, 1))
@@ -75,11 +75,9 @@ class Scoring:
         typical = region.reach.max()
         size = np.where(episodes.size > 0, np.maximum(episodes.size, 0.1 * typical), 0.15 * typical)[:, None]
         tail = 1 + (TAIL - 1) * np.linspace(0, 1, length)[:, None, None] ** 3
+        move_price = calm * MOVE_PRICE * max(1, (goals.response or 0) / 4)
         counts = [len(goals.tracked), len(self._limited), region.dynamics.commands]
-        prices = np.concatenate(
-            [np.tile(price, (length, 1, count)) for price, count in zip([1.0, 30.0, MOVE_PRICE], counts, strict=True)],
-            -1,
-        )
+        prices = np.tile(np.repeat([1.0, LIMIT_PRICE, move_price], counts), (length, 1, 1))
         prices[..., : counts[0]] *= tail
         self.weights = prices * size**-0.7 * np.where(episodes.later, 0.7, 1)[:, None] / len(episodes)
         self.rounding = np.hstack([np.tile(0.01 * size, len(self.rows)), np.full((len(size), counts[2]), 0.03)])

@@ -1,29 +1,33 @@
-"""Tunes the three incremental laws. Each starts from the simpler one before it."""
+"""Trains the three incremental laws through the model. Each may start from the simpler one before it."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ....blocks.control.incremental import IncrementalLaw, Lags, Terms
+from ....blocks.control.incremental import IncrementalLaw, Terms
 from ....codegen import Array, CheckError
 from .checks import Failure, first_failure
 from .descent import converged, descend
 from .episodes import START, Episodes, draw, flown, fly
-from .margins import MORE_GAIN, Loops, Plants
+from .margins import Loops, Plants, false_rests
+from .parameters import packed
 from .region import Region
-from .stabilisation import Start, gentler, stabilised
+from .starts import Starts, widened
 from .time_scales import TimeScales, time_scales
 from .training import AbsoluteError, Running, Scoring, running
 
-EPISODES = 36
-MIN_LENGTH, MAX_LENGTH = 50, 1500
-LENGTH = 1.8
+EPISODES, NETWORK_EPISODES, HELD_OUT = 48, 96, 96
+MIN_LENGTH, MAX_LENGTH = 50, 2000
 UNITS = 3
-RETRAININGS = 2
+STEPS = 30
+RETRAININGS, CALMER = 3, 2.5  # each retraining multiplies the price of a move
+WORK = 6e9  # multiplications for one training, which take about ten seconds
+OVERHEAD = 3e5  # of Python, in multiplications a sample
 
 
 class Tuned(NamedTuple):
@@ -47,75 +51,24 @@ class Tuner:
         return time_scales(self.region)
 
     @cached_property
-    def plants(self) -> Plants:
-        return Plants.of(self.regions, 9, self.scales)
-
-    def _terms(self, lags: Lags) -> Terms:
-        return Terms(self.region.dynamics.goals, lags, self.region.spare)
-
-    def _stabilised(self, laws: list[IncrementalLaw]) -> tuple[Start, Plants]:
-        """The best from these starts. If none stands every corner, the promised ones will do."""
-        for plants in self.plants, replace(self.plants, corners=self.plants.corners[:2]):
-            best = min((stabilised(law, plants, self.scales) for law in laws), key=lambda start: start[:2])
-            if best.radius == 1:
-                break
-        return best, plants
-
-    @cached_property
-    def _first_pid(self) -> tuple[Start, Plants]:
-        filters = np.geomspace(1, max(2, self.scales.move / 3), 3)
-        return self._stabilised([_blank(self._terms(Lags((1, 1 / time), (), (1,), (1,)))) for time in filters])
-
-    @cached_property
-    def _first_linear(self) -> tuple[Start, Plants]:
-        """Its first lags are the PID's, so it can start as that."""
-        pid, plant = self._first_pid[0].law, self.region.dynamics.plant
-        count = 4 if plant.commands.size * (plant.outputs.size + plant.commands.size) <= 18 else 2
-        slowest = max(self.scales.move, self.region.dynamics.goals.response or 0, 16)
-        spread, filtering = 1 / np.geomspace(1, 0.6 * slowest, count)[1:], pid.terms.lags.outputs[1]
-        rates = (1, filtering, *np.delete(spread, np.abs(np.log(spread / filtering)).argmin()))
-        fed_forward = (1, *spread[: max(count - 2, 1)])
-        return self._stabilised([_widened(pid, self._terms(Lags(rates, rates, fed_forward, fed_forward)))])
-
-    def _calmed(self, start: Start, plants: Plants) -> IncrementalLaw:
-        """As much as helps on the whole model."""
-        if start.radius > 1:
-            raise CheckError(
-                f"no gains were found that are stable at every operating point with {MORE_GAIN:g} times the gain and "
-                "a sample more delay"
-            )
-        cost = self._cost(int(np.clip(10 * self.scales.move, MIN_LENGTH, MAX_LENGTH)))
-        best, lowest = start.law, cost(start.law)
-        for law in gentler(start.law, Loops(best.terms, plants)):
-            if (value := cost(law)) < lowest:
-                best, lowest = law, value
-            elif value > 1.1 * lowest:
-                break
-        return best
-
-    def _cost(self, length: int) -> AbsoluteError:
-        return AbsoluteError(Scoring(self.region, self._training, length), self.scales.move)
-
-    @cached_property
-    def _calm_linear(self) -> IncrementalLaw:
-        return self._calmed(*self._first_linear)
+    def starts(self) -> Starts:
+        plants = Plants.of(self.regions, 9 if self.region.dynamics.commands <= 3 else 4, self.scales)
+        cost = self._cost(self._episodes(EPISODES), int(np.clip(10 * self.scales.move, MIN_LENGTH, MAX_LENGTH)))
+        return Starts(self.region, plants, self.scales, cost)
 
     @cached_property
     def length(self) -> int:
         """Of an episode: long enough for a first law to have done nearly all of its work."""
         goals, done = self.region.dynamics.goals, 5 * self.scales.move
-        if self._first_linear[0].radius == 1:
-            episodes = draw(self.region, 24, 0, np.random.default_rng(0))
+        with suppress(CheckError):
+            episodes = draw(self.region, 24, 0, self.random)
             longest = int(np.clip(20 * self.scales.move, 4 * MIN_LENGTH, MAX_LENGTH))
-            flight = flown(fly(self.region, episodes, Running(self._calm_linear, episodes, self.region)), longest)
+            flight = flown(fly(self.region, episodes, Running(self.starts.linear[0], episodes, self.region)), longest)
             errors = np.abs(flight.outputs[..., goals.tracked] - flight.set_points).sum(axis=2).cumsum(axis=0)
-            done = np.median(np.argmax(errors >= 0.95 * errors[-1], axis=0))
-        wanted = max(LENGTH * done, 4 * self.scales.move, 4 * (goals.response or 0))
+            done = float(np.median(np.argmax(errors >= 0.95 * errors[-1], axis=0)))
+        slewing = 2 / goals.max_move.min()
+        wanted = max(1.8 * done, 4 * self.scales.move, 4 * (goals.response or 0), slewing)
         return int(np.clip(wanted + START, MIN_LENGTH, MAX_LENGTH))
-
-    @cached_property
-    def _training(self) -> Episodes:
-        return draw(self.region, EPISODES, 1 / 3, self.random)
 
     def trials(self) -> list[tuple[Region, Episodes]]:
         """Fresh episodes at each call."""
@@ -123,19 +76,25 @@ class Tuner:
 
     @cached_property
     def pid(self) -> Tuned:
-        return self._trained(self._calmed(*self._first_pid), self._first_pid[1], 15)
+        return self._trained(*self.starts.pid, self._episodes(EPISODES), retrainings=1)
 
     @cached_property
     def linear(self) -> Tuned:
-        return self._trained(self._calm_linear, self._first_linear[1], 30)
+        law, loops = self.starts.linear
+        with suppress(CheckError):
+            if loops.is_stable(pid := widened(self.pid.law, law.terms)):
+                law = min(law, pid, key=self._held_out)
+        return self._trained(law, loops, self._episodes(EPISODES), RETRAININGS)
 
     @cached_property
     def neural(self) -> Tuned:
         law = self.linear.law
         unit_gains = np.zeros((UNITS, len(law.gains), len(law.terms.scheduled)))
-        return self._trained(
-            replace(law, unit_gains=unit_gains, layer=self._layer(law.terms)), self._first_linear[1], 30
-        )
+        law = replace(law, unit_gains=unit_gains, layer=self._layer(law.terms))
+        if self._affordable_steps(law, NETWORK_EPISODES) < 4:
+            raise CheckError("a network for so many loops, or so slow a plant, takes too long to train")
+        retrainings = RETRAININGS if self.linear.failure else 1
+        return self._trained(law, self.starts.linear[1], self._episodes(NETWORK_EPISODES), retrainings)
 
     def _layer(self, terms: Terms) -> Array:
         """Two units cross the range of the outputs, and one tells a large error from a small one."""
@@ -147,31 +106,35 @@ class Tuner:
             layer[unit, [own, tracked + own, -1]] = output, set_point, bias
         return layer
 
-    def _trained(self, law: IncrementalLaw, plants: Plants, iterations: int) -> Tuned:
-        """It is tried on fresh episodes, and trained again with those that it fails."""
-        loops = Loops(law.terms, plants)
-        for _ in range(1 + RETRAININGS):
-            law = converged(descend(law, self._cost(self.length), loops), law, iterations, 0.005)
+    def _episodes(self, count: int) -> Episodes:
+        return draw(self.region, count, 1 / 3, self.random)
+
+    def _cost(self, episodes: Episodes, length: int, calm: float = 1.0) -> AbsoluteError:
+        return AbsoluteError(Scoring(self.region, episodes, length, calm), self.scales.move)
+
+    @cached_property
+    def _held_out(self) -> AbsoluteError:
+        return self._cost(self._episodes(HELD_OUT), self.length)
+
+    def _affordable_steps(self, law: IncrementalLaw, episodes: int) -> int:
+        """Work is counted and not timed, so that a seed gives the same law on any machine."""
+        dynamics, weights = self.region.dynamics, len(packed(law))
+        plant = dynamics.states * (1 + len(dynamics.varying) / 16)
+        per_weight = plant + law.terms.matrix.shape[1] + weights * len(law.gains) / 16
+        return int(WORK / (self.length * (OVERHEAD + episodes * weights * per_weight)))
+
+    def _trained(self, law: IncrementalLaw, loops: Loops, episodes: Episodes, retrainings: int) -> Tuned:
+        """It is tried on fresh episodes, and trained again, more calmly, with those that it fails."""
+        steps = int(np.clip(self._affordable_steps(law, len(episodes)), 6, STEPS))
+        for attempt in range(1 + retrainings):
+            cost = self._cost(episodes, self.length, CALMER**attempt)
+            held_out = self._held_out if len(law.layer) and not attempt else None
+            law = converged(descend(law, cost, loops), law, steps // 2 if attempt else steps, 0.005, held_out)
             failure = first_failure(running(law), self.trials(), self.length)
-            if not (failure and failure.episodes):
+            if not failure and false_rests(law).excess.max(initial=0) >= 1:
+                failure = Failure("the loop could rest away from a set point, where the network's gain vanishes")
+            if not failure:
                 break
-            self._training += failure.episodes[np.arange(min(len(failure.episodes), 12))]
-            iterations = 12
+            if failure.episodes:
+                episodes += failure.episodes[np.arange(min(len(failure.episodes), 12))]
         return Tuned(law, failure)
-
-
-def _widened(law: IncrementalLaw, terms: Terms) -> IncrementalLaw:
-    """The same law, with a gain of zero for each lag that is new."""
-    wide, commands = _blank(terms), len(law.gains)
-    places = [commands + np.flatnonzero(terms.lag_kinds == k)[: np.sum(law.terms.lag_kinds == k)] for k in range(4)]
-    wide.gains[:, np.concatenate([np.arange(commands), *places])] = law.gains
-    return wide
-
-
-def _blank(terms: Terms) -> IncrementalLaw:
-    """Only the spare directions have a gain, which draws them slowly to mid-range."""
-    commands = terms.spare.shape[1]
-    gains = np.zeros((commands, terms.size))
-    gains[:, commands - len(terms.spare) : commands] = -0.02 * terms.spare.T
-    no_units = np.zeros((0, commands, len(terms.scheduled))), np.zeros((0, len(terms.conditions) + 1))
-    return IncrementalLaw(terms, gains, 0.4, *no_units)
