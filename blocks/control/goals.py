@@ -79,6 +79,10 @@ class Goals:
         return confined
 
     @property
+    def is_confined(self) -> bool:
+        return self._set_point_range is not None
+
+    @property
     def set_point_scale(self) -> Interval:
         return self.output_scale.at(self.tracked)
 

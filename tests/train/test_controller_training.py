@@ -26,7 +26,7 @@ def region():
     u, x = tt.input("u", 2, low=-1, high=1), tt.state("x", 3, low=-4, high=4)
     pushed = tt.concatenate([tt.tanh(u[:1] + 0.3 * u[1:]), u[1:], 0 * u[1:]])
     later = np.array([[0.8, 0, 0], [0, 0.86, -0.49], [0, 0.49, 0.86]]) @ x + 0.25 * pushed
-    y = tt.Signal("y", "output", (2,), tt.Interval(np.array([-1, -0.5]), np.array([1, 0.5])))
+    y = tt.Signal("y", (2,), "output", tt.Interval(np.array([-1, -0.5]), np.array([1, 0.5])))
     plant = PlantModel(tt.program([u], {y: x[[0, 2]]}, {x: later}), sample_time=1)
     return find_region(Dynamics(Goals(plant), plant), np.random.default_rng(0))
 
@@ -57,7 +57,7 @@ def test_the_derivative_of_the_flights_error(region, law):
 
 def test_the_derivatives_of_the_margins(region, law):
     plants = Plants.of([region], 3, time_scales(region))
-    loops = Loops(law.terms, replace(plants, corners=[corner._replace(peak=1.1) for corner in plants.corners]))
+    loops = Loops(law.terms, replace(plants, corners=[corner._replace(peak=1.1) for corner in plants.corners]), 1.002)
     assert loops.is_stable(law)
     assert len(loops.ringing(law, False).excess)
     assert len(false_rests(law).excess)

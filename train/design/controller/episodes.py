@@ -19,6 +19,9 @@ Law = Callable[[Array, Array, Array], Array]  # scaled outputs, set points and d
 
 EXTRAPOLATION = 1.25  # of a command's logged range: the most that a model is given, however high the gain
 LOADS = 0.1, 0.4  # of a scaled command
+GENTLER = 0.6  # for an unstable plant, whose command must overshoot a load several times to catch it
+# Of the region's radius. Small steps show the loop's linear behaviour, and long ones its limits.
+USUAL, LONG = (1.2, 0.5, 0.25, 0.1, 0, 0), (2.0, 1.4, 1.0)
 START = 2  # the sample at which things change
 
 
@@ -28,7 +31,7 @@ class Episodes:
 
     start: the point that it starts from, with the outputs there.
     later: whether the commands act a sample later than they should.
-    size: about how far the outputs are moved.
+    size: about how far the outputs are moved. weight: in training.
     """
 
     start: Array
@@ -39,6 +42,7 @@ class Episodes:
     gain: Array
     later: Array
     size: Array
+    weight: Array
 
     @property
     def disturbed(self) -> Array:
@@ -56,24 +60,26 @@ class Episodes:
         return Episodes(*(np.concatenate([getattr(self, f.name), getattr(other, f.name)]) for f in fields(self)))
 
 
-def draw(region: Region, count: int, changed: float, random: np.random.Generator) -> Episodes:
-    """Of each six, four step the set points and two meet a load. The fraction `changed` has more gain and delay."""
+def draw(
+    region: Region, count: int, changed: float, random: np.random.Generator, sizes: tuple[float, ...] = USUAL
+) -> Episodes:
+    """Steps of these sizes in turn, with a load for a size of zero. The fraction `changed` has more gain and delay."""
     places = region.spread(24)
     first = places[np.resize(random.permutation(len(places)), count)]
-    kind = np.arange(count) % 6
-    # Small steps show the loop's linear behaviour, and large ones its limits.
-    wanted = np.array([1.2, 0.5, 0.25, 0.1, 0, 0])[kind] * random.uniform(0.7, 1.4, count) * region.reach.max()
+    kind = np.arange(count) % len(sizes)
+    wanted = np.array(sizes)[kind] * random.uniform(0.7, 1.4, count) * region.reach.max()
     distances = np.abs(region.conditions[first, None] - region.conditions).max(axis=-1)
     misfit = np.abs(np.log((distances + 1e-9) / (wanted[:, None] + 1e-9))) + random.uniform(0, 0.7, distances.shape)
     second = misfit.argmin(axis=1)
 
     commands = region.commands[first]
-    load = (kind >= 4)[:, None] * random.uniform(*LOADS, commands.shape) * random.choice([-1, 1], commands.shape)
+    load = (wanted == 0)[:, None] * random.uniform(*LOADS, commands.shape) * random.choice([-1, 1], commands.shape)
+    load *= GENTLER if region.dynamics.goals.is_confined else 1
     load *= np.where(np.abs(commands - load) > np.abs(commands + load) + 0.6, -1, 1)
     room = (1 + RESERVE) / 2 - np.abs(commands)
     load = np.where(load * commands > 0, np.clip(load, -0.5, 0.5), np.clip(load, -room / 2, room / 2))
     steps = np.abs(region.set_points[second] - region.set_points[first]).max(axis=1)
-    later = (np.arange(count) // 6 + kind) % round(1 / changed) == 0 if changed else np.zeros(count, bool)
+    later = (np.arange(count) // len(sizes) + kind) % round(1 / changed) == 0 if changed else np.zeros(count, bool)
     return Episodes(
         region.points[first],
         region.outputs[first],
@@ -83,6 +89,7 @@ def draw(region: Region, count: int, changed: float, random: np.random.Generator
         np.where(later, MORE_GAIN, 1.0),
         later,
         steps,
+        np.where(later, 0.7, 1.0),
     )
 
 

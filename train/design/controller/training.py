@@ -22,7 +22,7 @@ MOVE_PRICE, LIMIT_PRICE = 0.05, 30.0  # against an error of the same size
 TAIL = 4.0  # what an error at the end counts for, since it would go on
 CHUNK = 1 << 20  # elements of the Jacobian at a time
 DECAY = 1e-4
-POOR = 4.0  # times the median episode's cost
+POOR = 8.0  # times the median episode's cost
 
 
 class Running:
@@ -79,7 +79,7 @@ class Scoring:
         counts = [len(goals.tracked), len(self._limited), region.dynamics.commands]
         prices = np.tile(np.repeat([1.0, LIMIT_PRICE, move_price], counts), (length, 1, 1))
         prices[..., : counts[0]] *= tail
-        self.weights = prices * size**-0.7 * np.where(episodes.later, 0.7, 1)[:, None] / len(episodes)
+        self.weights = prices * size**-0.7 * episodes.weight[:, None] / len(episodes)
         self.rounding = np.hstack([np.tile(0.01 * size, len(self.rows)), np.full((len(size), counts[2]), 0.03)])
 
     def residuals(self, flight: Sample) -> Residuals:

@@ -13,7 +13,7 @@ from ....blocks.control.incremental import IncrementalLaw, Terms
 from ....codegen import Array, CheckError
 from .checks import Failure, first_failure
 from .descent import converged, descend
-from .episodes import START, Episodes, draw, flown, fly
+from .episodes import LONG, START, Episodes, draw, flown, fly
 from .margins import Loops, Plants, false_rests
 from .parameters import packed
 from .region import Region
@@ -25,7 +25,8 @@ EPISODES, NETWORK_EPISODES, HELD_OUT = 48, 96, 96
 MIN_LENGTH, MAX_LENGTH = 50, 2000
 UNITS = 3
 STEPS = 30
-RETRAININGS, CALMER = 3, 2.5  # each retraining multiplies the price of a move
+HARDER = 1.15
+RETRAININGS, CALMER = 3, 1.6  # each retraining multiplies the price of a move
 WORK = 6e9  # multiplications for one training, which take about ten seconds
 OVERHEAD = 3e5  # of Python, in multiplications a sample
 
@@ -72,7 +73,13 @@ class Tuner:
 
     def trials(self) -> list[tuple[Region, Episodes]]:
         """Fresh episodes at each call."""
-        return [(region, draw(region, 48 if k else 96, 1 / 2, self.random)) for k, region in enumerate(self.regions)]
+        long = 144 if self.region.dynamics.goals.is_confined else 24
+        trials = []
+        for region in self.regions:
+            fewer = 1 if region is self.region else 2
+            usual = draw(region, 96 // fewer, 1 / 2, self.random)
+            trials.append((region, usual + draw(region, long // fewer, 1 / 2, self.random, LONG)))
+        return trials
 
     @cached_property
     def pid(self) -> Tuned:
@@ -109,6 +116,13 @@ class Tuner:
     def _episodes(self, count: int) -> Episodes:
         return draw(self.region, count, 1 / 3, self.random)
 
+    @cached_property
+    def _hazards(self) -> Episodes:
+        """Training leaves a law on the very edge of losing an unstable plant, so it must stand more than is checked."""
+        episodes = draw(self.region, 48, 1 / 2, self.random, (*LONG, 0))
+        harder = replace(episodes, gain=HARDER * episodes.gain, load=1.5 * episodes.load, weight=0.3 * episodes.weight)
+        return harder[np.full(len(harder), self.region.dynamics.goals.is_confined)]
+
     def _cost(self, episodes: Episodes, length: int, calm: float = 1.0) -> AbsoluteError:
         return AbsoluteError(Scoring(self.region, episodes, length, calm), self.scales.move)
 
@@ -127,7 +141,9 @@ class Tuner:
         """It is tried on fresh episodes, and trained again, more calmly, with those that it fails."""
         steps = int(np.clip(self._affordable_steps(law, len(episodes)), 6, STEPS))
         for attempt in range(1 + retrainings):
-            cost = self._cost(episodes, self.length, CALMER**attempt)
+            cost = self._cost(episodes + self._hazards, self.length, CALMER**attempt)
+            if attempt or len(self._hazards):  # a lost episode has no slope that leads back
+                law = min((_with_feedforward(law, share) for share in (1, 0.75, 0.5, 0.25, 0)), key=cost)
             held_out = self._held_out if len(law.layer) and not attempt else None
             law = converged(descend(law, cost, loops), law, steps // 2 if attempt else steps, 0.005, held_out)
             failure = first_failure(running(law), self.trials(), self.length)
@@ -138,3 +154,9 @@ class Tuner:
             if failure.episodes:
                 episodes += failure.episodes[np.arange(min(len(failure.episodes), 12))]
         return Tuned(law, failure)
+
+
+def _with_feedforward(law: IncrementalLaw, share: float) -> IncrementalLaw:
+    """With less, it follows a set point more slowly, and its margins are the same."""
+    scale = np.r_[np.ones(len(law.gains)), np.where(law.terms.lag_kinds == 2, share, 1)]
+    return replace(law, gains=law.gains * scale, unit_gains=law.unit_gains * scale[law.terms.scheduled])
