@@ -42,6 +42,7 @@ class Designer:
     """share: of the operating points' range, that set points are held to. On an unstable plant they always are."""
 
     def __init__(self, goals: Goals, seed: int, progress: Callable[[str], object], share: float = 1.0) -> None:
+        self.share = share
         self.goals, self._progress, self._random = goals, progress, np.random.default_rng(seed)
         progress("Finding the operating points that the commands can hold")
         self.region = find_region(Dynamics(goals, goals.plant), self._random)

@@ -142,4 +142,6 @@ class AbsoluteError:
 
 def _decay(law: IncrementalLaw) -> Array:
     """The network's units stay smooth, and the carry moderate."""
-    return DECAY * np.hstack([np.zeros(law.gains.size), 1, np.zeros(law.unit_gains.size), np.ones(law.layer.size)])
+    return np.asarray(
+        DECAY * np.hstack([np.zeros(law.gains.size), 1, np.zeros(law.unit_gains.size), np.ones(law.layer.size)])
+    )
