@@ -16,6 +16,7 @@ from ..runtime.logs.alignment import align
 from ..runtime.logs.log import ColumnKey, Log, list_rows, read_log, write_log
 from ..runtime.logs.timeline import Indices
 from .builds.build import Build
+from .builds.control_loop import ControlLoop
 from .checks.onnxruntime_check import open_session
 
 
@@ -143,6 +144,8 @@ def _open(model: str | Path | Build) -> tuple[dict[str, Any], Runner]:
     metadata = metadata_of(graph)
     if metadata.get("entries", {}).get("prime", {}).get("inputs") != ["u", "measured"]:
         name = model.name if isinstance(model, Build) else model
+        if ControlLoop.of(graph):
+            raise InputError(f"'{name}' is a controller. Give trimtab simulate its folder, or in Python use `fly`.")
         raise InputError(f"'{name}' has no way to be primed. Give a model from trimtab fit, or a build of one.")
     if isinstance(source, Build):
         host = source.host()

@@ -184,8 +184,10 @@ def test_fly_takes_over_another_plant_without_a_bump(folder):
 def test_it_is_an_ordinary_build_folder(trimtab, folder):
     shutil.copytree(folder, "out")
     assert "not a plant" in trimtab("control", "out/tank.onnx", "-o", "again")[1]
+    Path("plan.csv").write_text("a,b\n1,2\n")
+    assert "is a controller" in trimtab("simulate", "out/tank.onnx", "plan.csv", "-o", "flight.csv")[1]
     assert trimtab("firmware", "out", "--run")[0] == 0
-    assert trimtab("bench", "out")[0] == 0
+    assert trimtab("bench", "out")[0] == trimtab("verify", "out")[0] == 0
 
     plan = [[8, 0]] + [[12, 0.3]] * 60
     before = fly("out", plan)
