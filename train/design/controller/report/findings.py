@@ -68,12 +68,15 @@ def add_findings(build: Build, designer: Designer, candidates: Sequence[Candidat
     best = min(candidate.error for candidate in candidates if not candidate.failure)
     signals = plant.outputs, plant.commands, plant.disturbances
     points = [_point(goals, place, point) for place, point in zip(places, found, strict=True)]
+    narrowed = (
+        f" No law passed over the whole range of set points, so the design fell back on {designer.share:.0%} of it."
+    )
 
     build.report["control"] = {
         "law": loop.law,
         "asked": asked,
-        "fell_back": asked not in ("auto", loop.law),
-        "reason": reason_for(chosen, candidates, asked),
+        "fell_back": asked not in ("auto", loop.law) or designer.share < 1,
+        "reason": reason_for(chosen, candidates, asked) + narrowed * (designer.share < 1),
         "laws": [
             {
                 "law": candidate.law,
@@ -85,7 +88,7 @@ def add_findings(build: Build, designer: Designer, candidates: Sequence[Candidat
         ],
         "units": {label: unit for signal in signals for label, unit in zip(signal.labels, signal.units, strict=True)},
         **{key: getattr(loop, key) for key in ("set_points", "disturbances", "limits", "rates", "response", "delay")},
-        "confined": _is_confined(goals),
+        "confined": goals.is_confined,
         "margins": _worst(points),
         "points": points,
         "steps": [_step(goals, trial) for trial in trials if trial.kind == "step"],
@@ -106,12 +109,6 @@ def _finite(value: float) -> float | None:
 
 def _condition_names(goals: Goals) -> list[str]:
     return [*(goals.plant.outputs.labels[k] for k in goals.tracked), *goals.plant.disturbances.labels]
-
-
-def _is_confined(goals: Goals) -> bool:
-    """Whether the set points saturate at the range that was checked."""
-    measured, wanted, *_ = goals.inputs
-    return not np.array_equal(wanted.range, measured.range.at(goals.tracked))
 
 
 def reason_for(chosen: Candidate, candidates: Sequence[Candidate], asked: str) -> str:
