@@ -123,7 +123,9 @@ def test_the_reported_gain_margin_is_where_the_c_starts_to_oscillate(folder, fin
 def test_the_reported_step_and_range_are_the_plants(folder, findings):
     (step,) = findings["steps"]
     flight = fly(folder, [step["from"]] + [step["to"]] * 100, Tank(step["from"]))
-    info = control.step_info(flight.outputs[1:, 0] - step["from"], flight.time[:-1], RiseTimeLimits=(0, 0.63))
+    moved = flight.outputs[1:, 0] - flight.outputs[0, 0]
+    moved[0] = 0  # the rise is timed from here, whichever way it was rounded
+    info = control.step_info(moved, flight.time[:-1], RiseTimeLimits=(0, 0.63))
     assert step["overshoot"] == pytest.approx(info["Overshoot"] / 100, abs=0.002)
     assert step["response"] == pytest.approx(info["RiseTime"])
     low, high = findings["set_points"][LEVEL]

@@ -14,7 +14,7 @@ from .....pipeline import Build
 from .....pipeline.builds.control_loop import ControlLoop
 from .....pipeline.reports.costs import count_operations
 from ..candidates import Candidate, Designer
-from ..checks import NewLaw, in_lanes, noise_moves
+from ..checks import PAST_LIMIT, NewLaw, in_lanes, noise_moves
 from ..episodes import START
 from ..margins import MAX_NOISE, MORE_GAIN
 from ..region import Region
@@ -218,7 +218,8 @@ def _checks(designer: Designer) -> list[str]:
         checks.append(f"So it does in {total} more, on {len(others)} of the committee's {members} members.{left_out}")
     if np.isfinite(designer.goals.outputs).any():
         checks.append(
-            "No step of a set point takes an output past its limit, bar a sliver. A load or a wrong model may."
+            f"On the unchanged model, no step of a set point takes an output past its limit by over "
+            f"{PAST_LIMIT / 2:.0%} of its logged range. A load, a disturbance or a wrong model may."
         )
     return [
         *checks,

@@ -15,6 +15,7 @@ from ..margins import MORE_GAIN
 from ..region import Region
 
 STEP = LOAD = 0.2  # of a scaled signal, and so a tenth of its range
+NEAR_LIMIT = 0.1  # of a scaled output
 BEYOND = 1.4  # times the way to the edge of what the commands can hold
 
 
@@ -87,7 +88,9 @@ def _far_set_points(region: Region) -> Array:
     """Out of reach if the log went that far, unless a plant whose commands stay at their limits would run away."""
     offsets = region.set_points - region.set_points[0]
     undisturbed = np.abs(region.disturbances - region.disturbances[0]).max(axis=1, initial=0) < 1e-4
-    far = int(np.argmax(undisturbed * (np.abs(offsets).max(axis=1) + np.abs(region.commands).max(axis=1))))
+    room = np.abs(region.outputs[:, None] - np.array(region.dynamics.goals.scaled_limits)).min(axis=(1, 2))
+    effort = np.abs(offsets).max(axis=1) + np.abs(region.commands).max(axis=1) + 2 * (room < NEAR_LIMIT)
+    far = int(np.argmax(undisturbed * effort))
     n = region.dynamics.states
     settles = np.abs(np.linalg.eigvals(region.dynamics.jacobian(region.points[[0, far]])[:, :n, :n])).max() < 1
     return np.asarray(np.clip(region.set_points[0] + (BEYOND if settles else 1) * offsets[far], -1, 1))
