@@ -17,7 +17,7 @@ from ...codegen.ir.operations import DENSE, LEARNED_DENSE
 from ...codegen.lir.statements import Assign, Dense, Lowered, flattened
 from ...codegen.lower import Analysis, lower
 from ...codegen.passes.partition import INPUTS, OUTPUTS
-from ...codegen.ranges.calibration import calibrate, repeats, work, work_of
+from ...codegen.ranges.calibration import calibrate, work, work_of
 from ...codegen.ranges.limits import MARGIN, MAX_MARGIN
 from ...codegen.targets import target_named
 from ..options import Options
@@ -29,7 +29,6 @@ SAMPLED_FRACTION, SEARCHED_FRACTION = 0.6, 0.9
 SPARE_FRACTION = 0.5  # what wider ranges may bring the error up to
 MARGINS = ((math.inf, math.inf), (4.0, MAX_MARGIN), (MARGIN, MAX_MARGIN))  # at 16 bits and at 32, best first
 MAX_GROUPS = 10  # of neighbouring layers, which are weighed together
-MAX_STEPS_FOR_ADVICE = 1000  # operations one after another, counting each iteration of a loop
 RUGGED = 2.5  # times the error of samples
 LARGE_NETWORK = 5e4  # multiply-adds
 MAX_SEARCHES = MAX_RECALIBRATIONS = 3
@@ -73,14 +72,13 @@ class PrecisionSearch:
         self.everything = frozenset(analysis.layers.names)
         self._searched_before, self._recalibrations = False, 0
 
-    def _briefly(self, analysis: Analysis, wide: Set[str] | None) -> Choice:
+    def _measured(self, analysis: Analysis, wide: Set[str] | None, briefly: bool = True) -> Choice:
         lowered = lower(analysis, target_named(self.options.target), wide, self.options.favour_size)
-        return Choice(analysis, lowered, wide, self.trial.measure(lowered, briefly=True))
+        return Choice(analysis, lowered, wide, self.trial.measure(lowered, briefly))
 
     def _in_runs(self, choice: Choice, last: bool) -> Choice:
         """Runs of a network are searched too. A model's own tolerance was set by what samples gave at 32 bits."""
         program = choice.analysis.program
-        choice = replace(choice, errors=self.trial.measure(choice.lowered))
         settled = program.tolerance is not None and choice.wide in (None, self.everything)
         network = any(node.operation in (DENSE, LEARNED_DENSE) for node in choice.analysis.source.step.nodes)
         if settled or not (network and run_generations(program.step) and (choice.passes if last else choice.is_good)):
@@ -105,9 +103,9 @@ class PrecisionSearch:
 
     def _try(self, wide: Set[str] | None, last: bool = True) -> Choice:
         """With the widest ranges that meet the goal. Unless it is the last resort, a miss is not measured in full."""
-        plain = self._briefly(self.analysis, wide)
         if self.analysis.program.has_memory:
-            return self._in_runs(plain, last)
+            return self._in_runs(self._measured(self.analysis, wide, briefly=False), last)
+        plain = self._measured(self.analysis, wide)
         for wider in self._with_wider_ranges(plain):
             goal = SEARCHED_FRACTION if wider.errors.used <= 1.1 * plain.errors.used else SPARE_FRACTION
             if wider.within(goal / 2) and (wider := self._searched(wider, goal)).within(goal):
@@ -138,7 +136,7 @@ class PrecisionSearch:
         first, *inner, last = self.analysis.layers.names
         runs = np.array_split(np.arange(len(inner)), min(len(inner), MAX_GROUPS)) if inner else []
         groups = [(first,), *(tuple(inner[k] for k in run) for run in runs), (last,)]
-        return {group: self._briefly(self.analysis, self.everything - set(group)).errors for group in groups}
+        return {group: self._measured(self.analysis, self.everything - set(group)).errors for group in groups}
 
     def _harm(self, group: Group) -> float:
         reads_inputs = self.analysis.layers.names[1] in group and not self.analysis.program.has_memory
@@ -155,8 +153,7 @@ class PrecisionSearch:
 
         None in float32, and where finding out would take far longer than the compile and could change nothing.
         """
-        slow = sum(map(repeats, self.analysis.program.step.nodes)) > MAX_STEPS_FOR_ADVICE
-        if choice.wide is None or (slow and choice.wide == self.everything):
+        if choice.wide is None or (self.trial.is_sequential and choice.wide == self.everything):
             return None
         narrow = [group for group in self.harm if not choice.wide >= set(group)]
         group = max(narrow or self.harm, key=self._harm)
@@ -237,7 +234,7 @@ class PrecisionSearch:
         for analysis in self._wider_ranges(plain):
             if plain.errors.used > SEARCHED_FRACTION / 2:
                 return
-            wider = self._briefly(analysis, plain.wide)
+            wider = self._measured(analysis, plain.wide)
             if _operations(wider.lowered) <= _operations(plain.lowered):
                 yield wider
 

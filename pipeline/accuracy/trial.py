@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +18,12 @@ from ...codegen.lir.interpreter import Exact
 from ...codegen.lir.statements import Lowered
 from ...codegen.lower import Analysis
 from ...codegen.ranges import sampling
-from ...codegen.ranges.calibration import as_runs, work
+from ...codegen.ranges.calibration import as_runs, repeats, work
 from ...runtime.runners import HostRunner
 from .tolerance import Tolerance
 
 EFFORT = 6e8  # multiply-adds, which bounds the number of samples for a large model
+MAX_OPERATIONS = 1000  # one after another, counting each iteration of a loop
 CHUNK = 512
 BINS = 40
 STRETCH = 1.5  # real inputs reach this far beyond recorded ones
@@ -241,7 +243,11 @@ class AccuracyTest:
         exact = Exact(lowered)
         tally = _Tally(self, self._usual.low)
         lanes = max(48, int(EFFORT / 32 / work(self.program.step))) if briefly else None
+        in_c = self.program.has_memory and self.is_sequential and not briefly
         for script in self.scripts[: 2 - self.program.has_memory if briefly else None]:
+            if in_c and not script.start:
+                self._run_in_c(lowered, script, tally)
+                continue
             exact.reset()
             exact.set_states({state.data.name: values for state, values in script.start.items()})
             for step, (name, arguments) in enumerate(script.calls[: 40 if briefly else None]):
@@ -249,13 +255,26 @@ class AccuracyTest:
                 codes, status = exact.call(name, exact.call(call.encoders[0], arguments[:lanes])[0])
                 outputs = exact.call(call.decoder, codes)[0] if call.decoder else codes
                 tally.add(name, arguments[:lanes], outputs, status, script.answers[step][:lanes], step)
-        if self._long and not briefly:  # too long for the exact reference, which the C equals
-            host = self.host(lowered)
-            runs = np.stack([rows for _, rows in self._long.calls], axis=1)
-            for inputs, expected in zip(runs, np.stack(self._long.answers, axis=1), strict=True):
-                host.reset()
-                tally.add("step", inputs, *host.call("step", inputs), expected, np.arange(len(inputs)))
+        if self._long and not briefly:
+            self._run_in_c(lowered, self._long, tally)
         return tally.errors()
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether a step is so many operations in turn that the exact reference is slow on it."""
+        return sum(map(repeats, self.program.step.nodes)) > MAX_OPERATIONS
+
+    def _run_in_c(self, lowered: Lowered, script: Script, tally: _Tally) -> None:
+        """For what is too long for the exact reference, which the C equals. Each lane runs by itself."""
+        host, stretches = self.host(lowered), []
+        for name, group in groupby(range(len(script.calls)), lambda step: script.calls[step][0]):
+            steps = np.array(list(group))
+            inputs = np.stack([script.calls[step][1] for step in steps], axis=1)
+            stretches.append((name, steps, inputs, np.stack([script.answers[step] for step in steps], axis=1)))
+        for lane in range(len(script.calls[0][1])):
+            host.reset()
+            for name, steps, inputs, expected in stretches:
+                tally.add(name, inputs[lane], *host.call(name, inputs[lane]), expected[lane], steps)
 
     def measure_in_c(self, host: HostRunner, found: bool = True) -> Errors:
         """The same for a program without state, and quicker; with what searches have found, or without."""
