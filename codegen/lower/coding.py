@@ -120,12 +120,12 @@ def _fixed_point(ordinal: Expr, ends: Array) -> tuple[Expr, Array]:
     exponent = largest >> FRACTION_BITS
     unit = 2.0 ** (exponent - EXPONENT_BIAS - 30)
     negative = apply("greater", 0, ordinal)
-    size = apply("select", negative, apply("subtract", 0, ordinal), ordinal, within=Interval(0 * largest, largest))
+    size = apply("select", negative, apply("multiply", ordinal, -1), ordinal, within=Interval(0 * largest, largest))
     significand = apply("add", apply("and", size, 2**FRACTION_BITS - 1), 2**FRACTION_BITS)
     places = apply("minimum", apply("subtract", exponent, apply("shift_right", size, FRACTION_BITS)), 31)
     moved = apply("shift_right", apply("shift_left", significand, 30 - FRACTION_BITS), places)
     within = Interval(*np.trunc(ends / unit).astype(np.int64))
-    return apply("select", negative, apply("subtract", 0, moved), moved, within=within), unit
+    return apply("select", negative, apply("multiply", moved, -1), moved, within=within), unit
 
 
 def _decoded_to_bits(coded: Quantised) -> Expr:
