@@ -37,14 +37,14 @@ def descend(law: IncrementalLaw, cost: Cost, loops: Loops) -> Iterator[tuple[Inc
     def total(law: IncrementalLaw) -> float:
         if not loops.is_stable(law):
             return np.inf
-        penalty = PENALTY * np.sum(loops.closed(law).excess(NOISE_AIM).excess ** 2)
+        penalty = PENALTY * np.sum(loops.closed(law).excess(noise).excess ** 2)
         return float(np.log(cost(law)) + penalty) if penalty < allowance else np.inf
 
-    allowance = np.inf
+    allowance, noise = np.inf, NOISE_AIM if loops.radius == 1 else np.inf  # stability comes first
     value, damping = np.array([total(law)]), np.array([1e-2])
     while np.isfinite(value[0]):
         size, quadratic = cost(law), cost.around(law)
-        excess, jacobian = loops.closed(law).excess(NOISE_AIM, derivatives=True)
+        excess, jacobian = loops.closed(law).excess(noise, derivatives=True)
         allowance = value[0] - np.log(size) + 0.5  # a step that needs more is not worth flying
         descent = quadratic.descent / size - PENALTY * excess @ jacobian
         curvature = quadratic.curvature / size + PENALTY * jacobian.T @ jacobian

@@ -33,17 +33,19 @@ class SquaredError:
         loops, own = self.loops, self.loops.plants.own
         closed = loops.closed(law)
         plant, inverse = loops.plant[:2, :own], closed.inverse[:2, :own]
-        tracked = loops.terms.goals.tracked
+        tracked, outputs = loops.terms.goals.tracked, np.arange(plant.shape[-2])
+        # An unstable mode may hardly show in the tracked outputs. The others need not settle at zero, though.
+        scored = outputs if loops.radius > 1 else tracked
         change = loops.difference[:, :1, :1]
         weight = np.sqrt(loops.widths)[:, None, None] / change
         wanted = np.broadcast_to(STEP * loops.by_set_point, (*plant.shape[:2], *loops.by_set_point.shape))
         given = np.concatenate([LOAD * loops.by_output @ plant, wanted], axis=-1)
         commands = inverse @ (law.gains @ given)
         terms = closed.responding(plant, slice(None), commands, given)
-        plant = plant[..., tracked, :]
+        plant = plant[..., scored, :]
         errors = plant @ commands
         errors[..., : plant.shape[-1]] += LOAD * plant
-        errors[..., plant.shape[-1] :] -= STEP * np.eye(len(tracked))
+        errors[..., plant.shape[-1] :] -= STEP * (scored[:, None] == tracked)
         yield weight * errors, weight * plant @ inverse, terms
         yield self.price * weight * change * commands, self.price * weight * change * inverse, terms
 
