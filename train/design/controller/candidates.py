@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 
 import numpy as np
 
@@ -36,6 +35,7 @@ class Candidate:
     failure: str | None = None
     program: Program | None = None
     gains: IncrementalLaw | None = None
+    is_checked: bool = True  # in float64; the C of the law that is written always is
 
 
 class Designer:
@@ -60,23 +60,24 @@ class Designer:
         for law in laws:
             self._progress(f"Tuning the {law} law")
             try:
-                has_rival = any(not candidate.failure for candidate in candidates)
-                candidates.append(
-                    self._predictive(1 if has_rival else None) if law == "mpc" else self._incremental(law)
-                )
+                rival = min((candidate.error for candidate in candidates if not candidate.failure), default=math.inf)
+                candidates.append(self._predictive(rival) if law == "mpc" else self._incremental(law))
             except CheckError as error:
                 candidates.append(Candidate(law, failure=str(error)))
         return candidates
 
-    def _predictive(self, attempts: int | None) -> Candidate:
+    def _predictive(self, rival: float) -> Candidate:
+        """rival: the least error of a safe law that is cheaper. MPC is slow to check, so it must beat that first."""
         try:
-            for program in islice(predictive_laws(self.goals, self.tuner.scales), attempts):
+            for program in predictive_laws(self.goals, self.tuner.scales):
                 new_law = in_float(self.goals, program)
+                if (error := self._error(new_law)) >= rival:
+                    return Candidate("mpc", error, program=program, is_checked=False)
                 if not (failure := first_failure(new_law, self.tuner.trials(), self.tuner.length)):
                     break
-        except InputError as error:  # the goals are sound, so it is this law that cannot serve
-            raise CheckError(str(error).rstrip(".")) from None
-        return Candidate("mpc", self._error(new_law), failure.reason if failure else None, program)
+        except InputError as refusal:  # the goals are sound, so it is this law that cannot serve
+            raise CheckError(str(refusal).rstrip(".")) from None
+        return Candidate("mpc", error, failure.reason if failure else None, program)
 
     def _incremental(self, law: str) -> Candidate:
         gains, failure = getattr(self.tuner, law)

@@ -19,6 +19,7 @@ NewLaw = Callable[[Region, Episodes], Law]
 
 WINDOWS = 12  # of an episode's usual length, in which it must settle
 SETTLED, STILL = 0.006, 0.01  # of a scaled output, and of a scaled command in a sample
+CLOSING = 0.8  # of its error a window before: a loop that is slower than that has not settled
 PAST_LIMIT = 0.02  # of a scaled output
 NOISE_SLACK = 1.1
 
@@ -75,7 +76,7 @@ def _unsettled(region: Region, episodes: Episodes, law: Law, length: int) -> Fai
     goals = region.dynamics.goals
     band = SETTLED + goals.plant.noise[goals.tracked] / goals.set_point_scale.radius
     samples = fly(region, episodes, law)
-    past, before = np.zeros(len(episodes)), np.full(len(episodes), np.inf)
+    past, history = np.zeros(len(episodes)), [np.full(len(episodes), np.inf)] * 3
     for _ in range(WINDOWS):
         flight = flown(samples, length)
         errors = np.abs(
@@ -84,10 +85,11 @@ def _unsettled(region: Region, episodes: Episodes, law: Law, length: int) -> Fai
         error = np.nan_to_num((errors / band).max(axis=(0, 2)), nan=np.inf)
         still = np.abs(np.diff(flight.commands, axis=0)).max(axis=(0, 2)) < STILL
         past = np.fmax(past, np.abs(flight.outputs - np.clip(flight.outputs, *goals.scaled_limits)).max(axis=(0, 2)))
-        creeping, before = still & (error < 0.8 * before), error
-        if np.all(still & (error < 1)):
+        failed = (error > 1) & (error >= history[-3]) & np.isfinite(history[-3]) | np.isinf(error)
+        if failed.any() or np.all(still & (error < 1)):
             break
-    failed = ~(still & (error < 1) | creeping)
+        failed = ~(still & ((error < 1) | (error < CLOSING * history[-1])))
+        history.append(error)
     what = "the loop does not settle"
     if not failed.any():
         # No law can keep a sudden load, or a disturbance, from moving an output.

@@ -83,6 +83,7 @@ def add_findings(build: Build, designer: Designer, candidates: Sequence[Candidat
                 "error": _finite(candidate.error / best),
                 "operations": candidate.program and count_operations(candidate.program.step),
                 "failure": candidate.failure,
+                "checked": candidate.is_checked,
             }
             for candidate in candidates
         ],
@@ -118,7 +119,11 @@ def reason_for(chosen: Candidate, candidates: Sequence[Candidate], asked: str) -
         return f"This is a fall-back: the {asked} law that was asked for failed the checks."
     if len(candidates) == 1:
         return "It is the only law that can meet these goals."
-    others = [candidate for candidate in candidates if candidate is not chosen and not candidate.failure]
+    others = [
+        candidate
+        for candidate in candidates
+        if candidate is not chosen and not candidate.failure and candidate.is_checked
+    ]
     if not others:
         return "It is the only law that passed the checks."
     rival = min(others, key=lambda candidate: candidate.error)
