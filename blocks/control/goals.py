@@ -22,6 +22,7 @@ Signals = TypeVar("Signals", Array, Value)
 
 MAX_SIGNALS = 8  # of each kind
 MAX_DELAY = 100
+SENSED = 3.0  # times an output's logged range
 MAX_SAMPLES = 1000  # of a response
 
 
@@ -102,7 +103,9 @@ class Goals:
         wanted = replace(wanted, labels=tuple(f"{label} set point" for label in wanted.labels))
         wanted = replace(wanted, range=self._set_point_range or wanted.range)
         disturbances = [as_input(self.plant.disturbances)] if self.plant.disturbances.size else []
-        return [self.plant.measured, as_input(wanted), *disturbances]
+        # A reading that is clipped hides a runaway just when the law must act.
+        sensed = self.output_scale.widened(SENSED).hull(self.plant.measured.range)
+        return [as_input(replace(self.plant.measured.signal, range=sensed)), as_input(wanted), *disturbances]
 
     @cached_property
     def applied(self) -> Value:

@@ -81,7 +81,7 @@ class ControlLoop:
         checked = (self.set_points | self.disturbances).items()
         ranges = "; ".join(f"{signal} from {low:.5g} to {high:.5g}" for signal, (low, high) in checked)
         has_spare = len(self.commands) > len(self.set_points)
-        spare = " There are more commands than set points, so it does then share the work out anew." * has_spare
+        spare = " There are more commands than set points, so it then shares the work out anew, gradually." * has_spare
         usage = {
             "step": [
                 f"Call once a sample. `in` is the measured outputs, then the set points{disturbances}. `out` is the "

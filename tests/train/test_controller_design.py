@@ -68,6 +68,9 @@ def test_the_c_holds_its_set_point_against_a_load_on_a_changed_plant(name):
         assert np.abs(commands[:5]).max() < 1e-3
         assert np.abs(commands).max() <= 1 + 1e-6
         assert np.abs(outputs[np.r_[550:600, -50:0]] - wanted).max() < 2e-3
+    runner, applied = build.host(), np.array([0.5, -0.6])[: system.ninputs]
+    runner.call("manual", np.r_[wanted, wanted, applied])
+    assert runner.step(np.r_[wanted, wanted]) == pytest.approx(applied, abs=0.02)
     _, commands = flight(build, system, [wanted] * 2000, noise=0.002)
     assert np.diff(commands[500:], axis=0).std(axis=0).max() / 2 < 0.022
 

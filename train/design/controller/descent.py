@@ -11,7 +11,7 @@ from ....blocks.control.incremental import IncrementalLaw
 from ....codegen import Array
 from ...optimisation.levenberg_marquardt import damped_step, nielsen
 from .margins import MAX_NOISE, Loops
-from .parameters import packed, unpacked
+from .parameters import is_free, packed, unpacked
 
 PENALTY = 0.1  # on the square of each excess, against a cost of one
 NOISE_AIM = 0.9 * MAX_NOISE
@@ -49,11 +49,11 @@ def descend(law: IncrementalLaw, cost: Cost, loops: Loops) -> Iterator[tuple[Inc
         descent = quadratic.descent / size - PENALTY * excess @ jacobian
         curvature = quadratic.curvature / size + PENALTY * jacobian.T @ jacobian
         scale = np.diag(quadratic.curvature) / size
-        weights = packed(law)
+        weights, free = packed(law), is_free(law)
         steps, lowered, damping = damped_step(
             value,
-            descent[None],
-            curvature[None],
+            (descent * free)[None],
+            (curvature * np.outer(free, free))[None],
             scale[None] + 1e-9 * np.median(scale) + 1e-12,
             damping,
             lambda steps, _, law=law, weights=weights: np.array([total(unpacked(law, weights + steps[0]))]),  # type: ignore[misc]

@@ -56,3 +56,11 @@ def by_weights(law: IncrementalLaw, conditions: Array, by_gains: Array) -> Array
     by_sums = scheduled @ law.unit_gains.reshape(len(law.layer), scheduled.shape[-1]).T * (1 - units**2)
     by_unit_gains, by_layer = units[..., None] * scheduled[..., None, :], by_sums[..., None] * inputs[..., None, :]
     return np.concatenate([flat(by_gains), np.zeros((*lead, 1)), flat(by_unit_gains), flat(by_layer)], axis=-1)
+
+
+def is_free(law: IncrementalLaw) -> Array:
+    """All weights but the gains that draw spare commands to mid-range. Those stay gentle, or a hand-over would bump."""
+    spare = np.arange(len(law.terms.goals.tracked), len(law.gains))
+    free = np.ones(law.gains.shape, bool)
+    free[:, spare] = False
+    return np.hstack([free.ravel(), np.ones(len(packed(law)) - free.size, bool)])
