@@ -132,6 +132,8 @@ def _print_design(report: Mapping[str, Any]) -> None:
     unstable = "none: the linearised loop is unstable at an operating point, and may keep oscillating there"
     print_row("margins", f"{least} (the worst of {len(design['points'])} points)" if margins["stable"] else unstable)
     rows("noise", (f"moves {command} by {move:.2%} of its range a sample" for command, move in design["noise"].items()))
+    if least_effect := design["least_effect"]:
+        print_row("learning", f"makes up for an actuator down to {least_effect:.0%} of its effect, as set points move")
 
     late = f"{design['delay']} sample{'s' * (design['delay'] != 1)} late"
     print(f"\nIn firmware, every {report['sample_time']:g} s, with commands that act {late}:")

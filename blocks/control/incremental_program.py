@@ -8,20 +8,26 @@ import numpy as np
 
 from ... import codegen as tt
 from ...codegen import Array, Program, Value
+from .effect_filter import EffectFilter, EffectModel
 from .goals import physical, scaled
 from .incremental import IncrementalLaw
 from .lag_chains import LagChains
 
 
-def incremental_program(law: IncrementalLaw, holding: Callable[[Value], Value]) -> Program:
-    """`holding` gives the commands that hold the tracked outputs against the disturbances, all scaled."""
-    return _Builder(law, holding).program()
+def incremental_program(
+    law: IncrementalLaw, holding: Callable[[Value], Value], learning: EffectModel | None = None
+) -> Program:
+    """`holding` gives the commands that hold the tracked outputs against the disturbances, all scaled.
+
+    With `learning`, the law steers what the plant feels: its moves are divided by the actuators' effects.
+    """
+    return _Builder(law, holding, learning).program()
 
 
 class _Builder:
     """It computes what `IncrementalLaw.advance` does, but keeps the lags' gaps in place of the lags."""
 
-    def __init__(self, law: IncrementalLaw, holding: Callable[[Value], Value]) -> None:
+    def __init__(self, law: IncrementalLaw, holding: Callable[[Value], Value], learning: EffectModel | None) -> None:
         self._law, self._holding, self._goals = law, holding, law.terms.goals
         terms, count = law.terms, len(law.gains)
         self._outputs, self._set_points, self._disturbances = self._goals.scaled_inputs()
@@ -37,7 +43,11 @@ class _Builder:
         self._last_inputs = tt.state("last inputs", self._inputs.size)
         self._last_commands = tt.state("last commands", count, low=-1, high=1)
         self._last_moves = tt.state("last moves", count, low=-2, high=2)
-        most = law.max_excess(tt.bounds([self._inputs])[0].hull(tt.bounds([self._resting])[0]).magnitude.max())
+        reach = max(float(bounds.magnitude.max()) for bounds in tt.bounds([self._inputs, self._resting]))
+        self._filter = learning and EffectFilter(learning, reach)
+        self._effects = self._filter.effects if self._filter else tt.lift(np.ones(count))
+        self._felt_moves = self._effects * self._last_moves if learning else self._last_moves
+        most = law.max_excess(reach / learning.least_effect if learning else reach)
         self._excess = tt.state("excess", count, low=-most, high=most)
 
     def program(self) -> Program:
@@ -49,20 +59,26 @@ class _Builder:
         commands, moves, excess = tt.switch(
             self._started, [lambda: (self._held(), nothing, nothing), lambda: self._running(changes)]
         )
-        step = tt.entry(
-            goals.inputs,
-            {goals.command_signal: physical(commands, goals.commands)},
-            self._updates(inputs, changes, commands, moves, excess),
-        )
+        updates = self._updates(inputs, changes, commands, moves, excess)
+        if self._filter:
+            steps = changes[self._outputs.size :][: self._tracked.size]
+            updates |= self._filter.learning(self._outputs, self._measured(changes), self._last_moves, steps)
+        step = tt.entry(goals.inputs, {goals.command_signal: physical(commands, goals.commands)}, updates)
         with tt.named("manual"):
             applied = scaled(goals.applied, goals.commands)
             moves = tt.where(self._started, applied - self._last_commands, 0)
-            updates = self._updates(self._resting, self._changes(self._resting), applied, moves, nothing)
+            changes = self._changes(self._resting)
+            updates = self._updates(self._resting, changes, applied, moves, nothing)
+            if self._filter:
+                updates |= self._filter.following(self._outputs, self._measured(changes), self._last_moves)
             manual = tt.entry([*goals.inputs, goals.applied], updates=updates)
         return Program({"step": step, "manual": manual}, goals.plant.sample_time, wide=True)
 
     def _changes(self, inputs: Value) -> Value:
         return tt.where(self._started, inputs - self._last_inputs, 0)
+
+    def _measured(self, inputs: Value) -> Value:
+        return inputs[np.delete(np.arange(inputs.size), self._outputs.size + np.arange(self._tracked.size))]
 
     def _held(self) -> Value:
         with tt.named("start"):
@@ -76,9 +92,11 @@ class _Builder:
         columns = np.r_[np.arange(tracked), self._columns(self._input_lags, np.r_[spans[0], spans[2], spans[3]])]
         move = law.move(values, columns, conditions)
         if lags := self._command_lags:
-            move += law.move(lags.gaps(self._last_moves), self._columns(lags, spans[1]), conditions)
+            move += law.move(lags.gaps(self._felt_moves), self._columns(lags, spans[1]), conditions)
         if len(law.terms.spare):
             move += law.move(law.terms.spare @ self._last_commands, np.arange(tracked, move.size), conditions)
+        if self._filter:
+            move /= self._effects
         return law.limited(move + self._excess, self._last_commands)
 
     def _columns(self, lags: LagChains, signals: Array) -> Array:
@@ -92,6 +110,8 @@ class _Builder:
         with tt.named("lags"):
             updates = self._input_lags.updates(changes)
             if self._command_lags:
-                updates |= self._command_lags.updates(self._last_moves) | {self._last_moves: moves}
+                updates |= self._command_lags.updates(self._felt_moves)
+        if self._command_lags or self._filter:
+            updates[self._last_moves] = moves
         kept = {self._last_inputs: inputs, self._last_commands: commands, self._excess: excess}
         return updates | kept | {self._started: tt.lift(1.0)}

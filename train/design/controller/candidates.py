@@ -28,7 +28,10 @@ SCORED_EPISODES = 120
 
 @dataclass
 class Candidate:
-    """error: the cost that training lowers, on episodes that it never saw. failure: why the law is not safe."""
+    """error: the cost that training lowers, on episodes that it never saw. failure: why the law is not safe.
+
+    program: the law as it was tuned, without learning. least_effect: that its C assumes of an actuator, if it learns.
+    """
 
     law: str
     error: float = math.inf
@@ -36,13 +39,16 @@ class Candidate:
     program: Program | None = None
     gains: IncrementalLaw | None = None
     is_checked: bool = True  # in float64; the C of the law that is written always is
+    least_effect: float | None = None
 
 
 class Designer:
     """share: of the operating points' range, that set points are held to. On an unstable plant they always are."""
 
-    def __init__(self, goals: Goals, seed: int, progress: Callable[[str], object], share: float = 1.0) -> None:
-        self.share = share
+    def __init__(
+        self, goals: Goals, seed: int, progress: Callable[[str], object], share: float = 1.0, learns: bool = False
+    ) -> None:
+        self.share, self.learns = share, learns
         self.goals, self._progress, self._random = goals, progress, np.random.default_rng(seed)
         progress("Finding the operating points that the commands can hold")
         self.region = find_region(Dynamics(goals, goals.plant), self._random)
@@ -57,7 +63,7 @@ class Designer:
         """The law that is wanted, after the simpler ones that it may fall back to."""
         laws = LAWS[-1:] if self.goals.limits_untracked else TRIED[wanted]
         candidates: list[Candidate] = []
-        for law in laws:
+        for law in (law for law in laws if law != "mpc" or not self.learns):
             self._progress(f"Tuning the {law} law")
             try:
                 rival = min((candidate.error for candidate in candidates if not candidate.failure), default=math.inf)

@@ -46,7 +46,7 @@ def in_lanes(goals: Goals, runners: Sequence[Runner]) -> Law:
 def first_failure(new_law: NewLaw, trials: Sequence[tuple[Region, Episodes]], length: int) -> Failure | None:
     """The first trial is on the model itself, and any others on its committee's members."""
     for member, (region, episodes) in enumerate(trials):
-        if failure := _unsettled(region, episodes, new_law(region, episodes), length):
+        if failure := unsettled(region, episodes, new_law(region, episodes), length):
             return Failure(f"on member {member} of the model, {failure.reason}") if member else failure
     region, episodes = trials[0]
     moves = noise_moves(region, episodes, new_law, length)
@@ -72,7 +72,7 @@ def noise_moves(region: Region, episodes: Episodes, new_law: NewLaw, length: int
     return np.asarray(np.diff(flown(samples, 500).commands, axis=0).std(axis=0).max(axis=0) / 2)
 
 
-def _unsettled(region: Region, episodes: Episodes, law: Law, length: int) -> Failure | None:
+def unsettled(region: Region, episodes: Episodes, law: Law, length: int) -> Failure | None:
     goals = region.dynamics.goals
     band = SETTLED + goals.plant.noise[goals.tracked] / goals.set_point_scale.radius
     samples = fly(region, episodes, law)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ....blocks.control.goals import Goals, Limits
-from ....codegen import CheckError, InputError
+from ....codegen import CheckError, InputError, Program
 from ....codegen.emit import checked_prefix
 from ....codegen.targets import DEFAULT_TARGET
 from ....pipeline import Build, compile_model
@@ -19,6 +20,7 @@ from ....pipeline.builds.folder import check_writable
 from ....pipeline.options import Options
 from .candidates import LAWS, Candidate, Designer
 from .checks import first_failure, in_lanes
+from .learning import learning_build
 from .report.findings import add_findings, control_loop
 from .source import open_plant
 
@@ -71,11 +73,14 @@ def design_controller(
     goals = Goals(plant, track, limits, rates, response, delay)
     if goals.limits_untracked and law not in ("auto", "mpc"):
         raise InputError(f"the {law} law cannot keep an output that it does not track within limits. Use --law mpc.")
+    if learn and (law == "mpc" or goals.limits_untracked):
+        needed = ", which limits on an output that is not tracked need," * goals.limits_untracked
+        raise InputError(f"the mpc law{needed} cannot learn. Leave out --learn, or use pid, linear or neural.")
     with threadpool_limits(1), np.errstate(all="ignore"):  # the matrices are small, and a trial step may diverge
         for share in SHARES:
             if share < 1:
                 progress(f"No law passed. Trying again with set points held to {share:.0%} of their range")
-            designer = Designer(goals, seed, progress, share)
+            designer = Designer(goals, seed, progress, share, learns=bool(learn))
             candidates = designer.candidates(law)
             if build := _first_safe_build(
                 designer, candidates, law, progress, name=name, target=target, package=package
@@ -113,8 +118,16 @@ def _choice(candidates: Sequence[Candidate], law: str) -> Candidate | None:
 
 
 def _checked_build(designer: Designer, candidate: Candidate, **options: Any) -> Build:
+    checked = partial(_checked_program, designer, candidate.law, options)
+    if designer.learns and candidate.gains:
+        build, candidate.least_effect = learning_build(designer.tuner, candidate.gains, checked)
+        return build
     assert candidate.program
-    build = compile_model(candidate.program, loop=control_loop(designer.region, candidate.law), **options)
+    return checked(candidate.program)
+
+
+def _checked_program(designer: Designer, law: str, options: Mapping[str, Any], program: Program) -> Build:
+    build = compile_model(program, loop=control_loop(designer.region, law), **options)
     failure = first_failure(
         lambda _, episodes: in_lanes(designer.goals, [build.host() for _ in range(len(episodes))]),
         designer.tuner.trials(),

@@ -16,6 +16,7 @@ from .....pipeline.reports.costs import count_operations
 from ..candidates import Candidate, Designer
 from ..checks import PAST_LIMIT, NewLaw, in_lanes, noise_moves
 from ..episodes import START
+from ..learning import RECOVERIES
 from ..margins import MAX_NOISE, MORE_GAIN
 from ..region import Region
 from .figures import condition_scale, flights_figure, margins_figure
@@ -96,7 +97,8 @@ def add_findings(build: Build, designer: Designer, candidates: Sequence[Candidat
         "loads": [_load(goals, trial) for trial in trials if trial.kind in ("load", "disturbance")],
         "noise": dict(zip(plant.commands.labels, moves.tolist(), strict=True)),
         "manual": "manual" in build.lowered.calls,
-        "checks": _checks(designer),
+        "least_effect": chosen.least_effect,
+        "checks": _checks(designer) + _learning_checks(chosen.least_effect),
     }
     shown = [trial for trial in trials if trial.signal < PLOTTED[trial.kind]]
     build.plots["flights"] = flights_figure(goals, shown, [_title(goals, trial) for trial in shown])
@@ -229,4 +231,14 @@ def _checks(designer: Designer) -> list[str]:
     return [
         *checks,
         f"At rest, the sensors' noise moves no command by over about {MAX_NOISE:.0%} of its range a sample.",
+    ]
+
+
+def _learning_checks(least_effect: float | None) -> list[str]:
+    if least_effect is None:
+        return []
+    return [
+        f"It learns each actuator's effect, and may raise its gain up to {1 / least_effect:.2g} times. From that gain "
+        f"it settles in {RECOVERIES} more episodes, in which the actuators are whole again. The margins and the noise "
+        "are those of the law before it has learned of any change."
     ]
