@@ -35,6 +35,10 @@ MODEL_KINDS = ("auto", "linear", "narx", "state-space", "gru", "graybox")
 # An independent error of this fraction of the RMSE adds under 5% to it, even if it is at its worst all the time.
 _ROUNDING_FRACTION = 0.3
 _MAX_SCORED_ROWS = 50_000
+_MAX_COMPARED_ROWS = 200_000
+_SAMPLED = 3  # times the rows that the search fits
+_PREPARED, _SEARCHED = 0.05, 0.8  # fractions of a fit's time
+_EXTREME = 0.99  # quantile
 _LOST = 0.5  # of the outputs' deviation
 _DIVERGES = 3.0  # the logarithm of an error's growth over the whole log
 
@@ -143,19 +147,19 @@ def fit(
     if cell and len(cell.parameters) > max_weights:
         raise InputError(f"The equations have {len(cell.parameters)} weights. Raise --max-weights from {max_weights}.")
 
+    def searching(label: str, done: float) -> None:
+        progress(label, _PREPARED + done * (_SEARCHED - _PREPARED))
+
     with one_thread():
         criterion = choose_criterion(data, random)
         folds = make_folds(data, criterion, random)
         full_fold = make_fold(data, NOTHING, criterion, random)
-        search = Search(
-            data, criterion, folds, max_weights, effort, random, lambda label, done: progress(label, 0.8 * done)
-        )
+        search = Search(data, criterion, folds, max_weights, effort, random, searching)
         linear = _require(search.try_linear(), "linear", max_weights)
         best_linear = choose_linear(linear, folds)
-        baseline = fitted = _finish([best_linear], full_fold, effort / 10, random)
         others: list[list[Candidate]] = []
         if cell:
-            progress("gray box", 0.3)
+            searching("gray box", min(search.spent / effort, 1))
             others = [search.try_cell("gray box", cell)]
         elif kind == "gru":
             others = _require(search.try_grus(), kind, max_weights)
@@ -163,15 +167,27 @@ def fit(
             others = search.try_networks(["narx", "state-space"])
         elif kind != "linear":
             others = _require(search.try_networks([kind]), kind, max_weights)
+        progress("fitting the linear model to all the data", _SEARCHED)
+        baseline = fitted = _finish([best_linear], full_fold, effort / 10, random)
         reason = f"It is the smallest linear model within {margin(folds[0]) - 1:.1%} of the least held-out error."
         if others:
             choice = choose_committee(others, max_weights)
             if kind == "auto" and (against := objection(choice, best_linear, folds)):
                 reason += f" {against}"
             else:
-                progress("fitting the chosen model to all the data", 0.8)
+                progress("fitting the chosen model to all the data", 0.85)
                 fitted = _finish(choice.smallest, full_fold, effort, random)
                 reason = _explain(choice, kind, best_linear, folds[0])
+                # The search saw a sample of a long log, whose other rows may bear out more detail.
+                if choice.smallest is not choice.best and _is_sampled(full_fold):
+                    progress("fitting the best model to all the data", 0.9)
+                    best = _finish(choice.best, full_fold, effort, random)
+                    if (ratio := np.max(_whole_errors(fitted) / _whole_errors(best))) > margin(folds[0]):
+                        reason = (
+                            f"It validates best. A model of {fitted.weights} weights came close on a sample of the "
+                            f"log, but its error over all of it, or at its extremes, is {ratio - 1:.0%} more."
+                        )
+                        fitted = best
         elif kind == "auto":
             reason += f" No network fits within {max_weights} weights."
     progress("done", 1.0)
@@ -198,6 +214,18 @@ def _finish(committee: list[Candidate], full_fold: Fold, effort: float, random: 
     labels = tuple(candidate.label for candidate in committee)
     runs_free = full_fold.scoring.runs_free
     return FittedModel(labels, members, data, horizon, held_out_rmse, training_rmse, noise, runs_free, unstable, drifts)
+
+
+def _is_sampled(fold: Fold) -> bool:
+    return fold.training.runs_free and len(fold.training.data) > _SAMPLED * fold.training.rows.size
+
+
+def _whole_errors(model: FittedModel) -> Array:
+    """Over the whole log, and over the rows that reach farthest out."""
+    segments = for_scoring(model.data, slice(0, len(model.data)), 5 * model.horizon, _MAX_COMPARED_ROWS)
+    errors = combine([errors_on(member, segments) for member in model.members])
+    reach = np.abs(segments.measured[segments.scored]).max(axis=1)
+    return np.array([score([errors]), score([errors[reach >= np.quantile(reach, _EXTREME)]])])
 
 
 def _preface(criterion: Criterion) -> str:

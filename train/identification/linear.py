@@ -15,6 +15,7 @@ _STATE_MARGIN = 3.0
 _OUT_OF_REACH = 1e6
 _MAX_DEAD_TIME = 150
 _USUAL_DEAD_TIME = 40
+_MAX_REGRESSORS = 300
 
 
 def arx(data: Dataset, pieces: Sequence[slice], order: int, dead_times: Indices) -> Model:
@@ -139,7 +140,7 @@ def _window(data: Dataset, pieces: Sequence[slice]) -> int:
     """How far the subspace method looks back and ahead: as far as the amount of data supports."""
     lengths = [piece.stop - piece.start for piece in pieces]
     per_lag = 2 * len(data.inputs) + len(data.outputs)
-    return int(np.clip(min(sum(lengths) // (8 * per_lag), max(lengths) // 4), 2, 20))
+    return int(np.clip(min(sum(lengths) // (8 * per_lag), max(lengths) // 4, _MAX_REGRESSORS // per_lag), 2, 20))
 
 
 def find_dead_times(data: Dataset, earliest: Indices) -> Indices:

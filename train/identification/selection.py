@@ -210,7 +210,9 @@ def refit(candidate: Candidate, full_fold: Fold, effort: float, random: np.rando
             return best
         # The search saw a sample of a long log. More rows bear out more detail, and so want less decay.
         rows = max(_MAX_POLISH_ROWS // len(data.outputs), segments.rows.size)
-        segments = for_training(data, NOTHING, full_fold.horizon, rows, random, full_fold.blind)
+        # An integrator adds up a bias that only the longest runs show.
+        horizon = rows if integrators(best) else full_fold.horizon
+        segments = for_training(data, NOTHING, horizon, rows, random, full_fold.blind)
         decay *= full_fold.training.rows.size / segments.rows.size
         iterations = int(np.clip(effort * _POLISH_WORK / work_per_iteration(best, segments), 5, 300))
     else:
