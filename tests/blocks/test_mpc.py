@@ -174,6 +174,12 @@ def test_switching_keeps_each_mean_within_a_sample_of_its_duty():
         ({"initial": 5}, "outside its range"),
         ({"rate": 1, "on_off": True}, "cannot keep to a rate"),
         ({"offset_gain": np.nan}, "`offset_gain`"),
+        ({"track": "z"}, "no output 'z'"),
+        ({"limits": {"z": (0, 1)}}, "no output or state 'z'"),
+        ({"limits": {"x[0]": (2, 1)}}, "leave it no room"),
+        ({"limits": {"x[0]": 2}}, "with None for no limit"),
+        ({"aggressiveness": 0}, "`aggressiveness` must be positive"),
+        ({"horizon": None, "preview": True}, "Give the `horizon`"),
     ],
 )
 def test_bad_settings_are_named(changes, message):

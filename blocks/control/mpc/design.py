@@ -31,7 +31,6 @@ class Design:
         self.predictor = Predictor(self.problem)
         self.equilibria = Equilibria(self.predictor)
         self.curved = self._is_curved()
-        self.linear = not self.curved if mpc.linear is None else mpc.linear
         self.models = self.equilibria.models if self.curved else [self.predictor.linearised(self.equilibria.centre)]
         self.has_terminal = self.equilibria.found and not self.problem.learns if mpc.terminal is None else mpc.terminal
 
@@ -51,6 +50,10 @@ class Design:
         a, b, c, d = predictor.linearised(centre)
         straight = np.column_stack([points, np.ones(len(points))]) @ np.block([[a, b], [c, d]]).T
         return not np.allclose(predictor.evaluate(points), straight, rtol=0, atol=1e-7)
+
+    @property
+    def linear(self) -> bool:
+        return not self.curved if self.mpc.linear is None else self.mpc.linear
 
     def changed(self, **settings: object) -> Design:
         """With other penalties, gains, or shape of the plan."""

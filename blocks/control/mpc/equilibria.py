@@ -14,7 +14,7 @@ from .prediction import Predictor
 AT_REST = 1e-7
 STRIDE, STEPS = 0.125, 16  # along a ray, in the scaled commands and conditions
 MAX_RAYS = 20
-INNER = 0.8  # of the scaled commands and conditions: the points that a design answers for
+INNER = 0.9  # of the scaled commands and conditions: the points that a design answers for
 MAX_SEGMENTS = 12
 PUSH, PUSHED_SAMPLES = 0.5, 20
 
@@ -38,7 +38,7 @@ class Equilibria:
         n, unknowns = self._states, self._commands.stop
         a, b, c, d = model.part(unknowns - n, self._tracked)
         tracking = [] if errors is None else [(np.hstack([c, d]), -errors)]
-        return solve_in_order([(np.hstack([a - np.eye(n), b]), -motion), *tracking, (np.eye(unknowns)[n:], -commands)])
+        return solve_in_order((np.hstack([a - np.eye(n), b]), -motion), *tracking, (np.eye(unknowns)[n:], -commands))
 
     def _settled(self, point: Array, wanted: Array | None, iterations: int) -> Array:
         """Newton's method, towards these tracked outputs, or else towards the middle of the commands."""
@@ -54,20 +54,23 @@ class Equilibria:
 
     def _holds(self, point: Array, reach: float) -> bool:
         motion = self._predictor.evaluate(point)[: self._states] - point[: self._states]
-        inside = np.abs(point[: self._states]).max() < 1 and np.abs(point[self._commands]).max() <= reach
+        inside = np.abs(point[: self._states]).max() < 1 + AT_REST and np.abs(point[self._commands]).max() <= reach
         return bool(inside and np.abs(motion).max() < AT_REST)
 
     def _conditions(self, points: Array) -> Array:
         outputs = self._predictor.evaluate(points)[..., self._states + self._tracked]
         return np.concatenate([outputs, points[..., self._commands.stop :]], axis=-1)
 
+    def resting(self, model: Linear) -> Array:
+        """A linear model's equilibrium, as a matrix on the condition and a one."""
+        count, held = len(self._tracked), self._commands.stop - self._states
+        errors = np.hstack([-np.eye(count), model.d[self._tracked, held:]])
+        motion = np.pad(model.b[:, held:], ((0, 0), (count, 0)))
+        moved = self._step(model, motion, errors, np.zeros((held, errors.shape[1])))
+        return np.vstack([moved, np.eye(errors.shape[1])[count:-1]])
+
     def _slopes(self, model: Linear) -> Array:
-        """How the equilibrium moves with its condition."""
-        count, held = len(self._tracked), slice(self._commands.stop - self._states, -1)
-        errors = np.hstack([-np.eye(count), model.d[self._tracked, held]])
-        motion = np.pad(model.b[:, held], ((0, 0), (count, 0)))
-        moved = self._step(model, motion, errors, np.zeros((held.start, errors.shape[1])))
-        return np.vstack([moved, np.eye(errors.shape[1])[count:]])
+        return self.resting(model)[:, :-1]
 
     def _orientation(self, model: Linear) -> Array:
         """A matrix that loses rank where the steady gain changes its sign."""
@@ -108,11 +111,19 @@ class Equilibria:
         places = np.hstack([self.points[:, self._commands], self._conditions(self.points)])
         inner = np.flatnonzero(np.abs(places).max(axis=1) <= INNER)
         chosen = [0]
-        for _ in range(min(3, len(inner))):
+        if len(inner):
+            gains = [self.liveliness(self._predictor.linearised(point)) for point in self.points[inner]]
+            chosen.append(inner[np.argmax(gains)])
+        for _ in range(min(2, len(inner))):
             gaps = np.linalg.norm(places[inner, None] - places[chosen], axis=-1).min(axis=1)
             chosen.append(inner[gaps.argmax()])
         moving = [self._pushed(side) for side in (-PUSH, PUSH)] if len(self.points) > 1 else []
         return [self._predictor.linearised(point) for point in (*self.points[list(dict.fromkeys(chosen))], *moving)]
+
+    def liveliness(self, model: Linear) -> float:
+        """The size of the tracked outputs' early response to a step."""
+        response = model.part(self._commands.stop - self._states, self._tracked).step_response(self._states + 4)
+        return float(np.abs(response).sum())
 
     def _pushed(self, step: float) -> Array:
         """Where a step of the commands has got the centre moving. With friction, say, rest is nothing like that."""

@@ -67,6 +67,9 @@ class Estimator:
             condition = tt.join([seen[problem.tracked], predictor.scaled_held(held)])
             rest = tt.clip(design.equilibria.holding(condition, design.curved), -1.0, 1.0)
             first = next(u for u in (first, self._initial, rest[states:]) if u is not None)
+            if design.linear and design.equilibria.found:  # its own rest; a load makes up the difference
+                matrix = design.equilibria.resting(design.models[0])[: rest.size]
+                rest = times(matrix[:, :-1], condition) + matrix[:, -1]
             issued = tt.where(started, self._issued, first[None])
         line = issued if applied is None else tt.concatenate([issued[:-1], applied[None]])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from ....codegen import Array, InputError, Value
 DOUBLINGS = 16  # of the samples that a Riccati equation looks ahead
 MEMORY = 100  # samples, over which a reduced model matches an integrator's response
 NEGLIGIBLE = 1e-11  # of the largest Hankel singular value
-SINGULAR = 1e-3  # of the largest steady gain: a direction that the commands cannot be said to move
+SINGULAR = 1e-3  # a scaled steady gain: that of a direction that the commands cannot be said to move
 ROUNDING = 1e-9  # of a row's largest entry
 
 
@@ -52,6 +51,8 @@ class Linear(NamedTuple):
         left, values, right = np.linalg.svd(sight.T @ reach, full_matrices=False)
         kept = values > NEGLIGIBLE * values.max(initial=0)
         down, up = (sight @ left[:, kept] / np.sqrt(values[kept])).T, reach @ right[kept].T / np.sqrt(values[kept])
+        up, triangle = np.linalg.qr(up)  # balanced states differ too much in size to design with
+        down = triangle @ down
         return Linear(down @ self.a @ up, down @ self.b, self.c @ up, self.d), down, up
 
 
@@ -89,17 +90,27 @@ def stabilising_gain(model: Linear, growth: float) -> Array:
     return np.asarray(-np.linalg.solve(effort + b.T @ p @ b, b.T @ p @ a) @ down)
 
 
-def solve_in_order(levels: Sequence[tuple[Array, Array]]) -> Array:
-    """Least squares on each (rows, wanted) in turn, moving only along what the earlier ones left free."""
-    unknowns = levels[0][0].shape[1]
-    solution, free = np.zeros((unknowns, *levels[0][1].shape[1:])), np.eye(unknowns)
-    for level, (rows, wanted) in enumerate(levels):
+def solve_in_order(exact: tuple[Array, Array], *wishes: tuple[Array, Array]) -> Array:
+    """Least squares on each (rows, wanted) in turn, moving only along what the earlier ones left free.
+
+    The wishes' rows should be of like units. One is given up where it would take much of the others to meet it.
+    """
+    solution, free = np.linalg.lstsq(*exact, rcond=ROUNDING)[0], _null_space(exact[0])
+    # Measured by what they do to the wishes, the free directions no longer depend on how the unknowns are scaled.
+    _, sizes, directions = np.linalg.svd(np.vstack([rows for rows, _ in wishes]) @ free, full_matrices=False)
+    felt = sizes > ROUNDING * sizes.max(initial=0)
+    free = free @ directions[felt].T / sizes[felt]
+    for rows, wanted in wishes:
         left, values, right = np.linalg.svd(rows @ free)
-        floor = max(SINGULAR * values.max(initial=0) * (level > 0), 1e-8 * np.abs(rows).max(initial=0))
-        rank = int(np.sum(values > floor))
+        rank = int(np.sum(values > SINGULAR))
         solution += free @ right[:rank].T / values[:rank] @ left[:, :rank].T @ (wanted - rows @ solution)
         free = free @ right[rank:].T
     return solution
+
+
+def _null_space(matrix: Array) -> Array:
+    _, values, right = np.linalg.svd(matrix)
+    return np.asarray(right[np.sum(values > ROUNDING * values.max(initial=0)) :].T)
 
 
 def times(matrix: Array, vector: Value) -> Value:

@@ -50,7 +50,7 @@ class Problem:
         self.preferred = (np.clip(0.0, *self.limits) - self.limits.middle) / radius
 
         outputs = plant.outputs
-        self.fitted = not np.array_equal(trained_range(outputs), np.array(outputs.range))
+        self.fitted = any(not np.array_equal(trained_range(s), np.array(s.range)) for s in (outputs, plant.commands))
         tracked, weights = _tracked_and_weights(outputs, mpc)
         everything = joined("y", [outputs, plant.states]) if mpc.limits else outputs
         bounds = _soft_limits(everything, mpc)

@@ -29,7 +29,7 @@ class Mpc:
     uneven_penalty: of its squared distance from the mean of the commands.
     aggressiveness: about how much faster than as tuned. Its fourth power divides the penalties on change and command.
     terminal: add the cost of an LQR that takes over after the horizon; by default, unless the model learns.
-    linear: plan on one linearisation, with matrices that are worked out now; by default, if the model is linear.
+    linear: plan on one linearisation, with matrices worked out now; by default, if the model is linear or a fit.
     delay: the samples before a command takes effect. initial: the command before the first call.
     offset_gain, measurement_gain: the fractions of each innovation that go to the offset and to the state.
     linearisations: Gauss-Newton steps in each call. iterations: of the solver, in each of those.

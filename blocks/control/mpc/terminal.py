@@ -28,15 +28,14 @@ class Terminal:
         observed = np.hstack([c, d])
         tracked = np.isin(problem.weighted, problem.tracked)
         scale = (np.sqrt(problem.weights) * problem.unit)[problem.tracked, None]
+        scale = scale / scale.max() if len(scale) > count else np.ones_like(scale)  # only then must they compromise
         end = np.eye(len(model.a) + len(problem.tracked) + count)
         change, errors, command = np.vsplit(end, [len(model.a), len(end) - count])
 
         distance = solve_in_order(
-            [
-                (np.hstack([np.eye(order) - a, -b]), -a @ down @ change),
-                (scale * observed[tracked], scale * errors),
-                (np.eye(order + count)[order:], command),
-            ]
+            (np.hstack([np.eye(order) - a, -b]), -a @ down @ change),
+            (scale * observed[tracked], scale * errors),
+            (np.eye(order + count)[order:], command),
         )
         self._distance, self._model = distance, Linear(a, b, c, d)
         self.command, self.outputs = distance[order:], (observed @ distance)[~tracked]

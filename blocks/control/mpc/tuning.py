@@ -31,6 +31,16 @@ DIVERGED = 1e20  # the cost of a loop that does, times its rate of growth
 
 
 def tuned(design: Design) -> Design:
+    """A fit plans on one linearisation if that holds every operating point, at a small part of the cycles."""
+    problem = design.problem
+    if design.mpc.linear is None and design.curved and problem.fitted and not problem.learns:
+        score, straight = _completed(design.changed(linear=True))
+        if score < np.log(DIVERGED):
+            return straight
+    return _completed(design)[1]
+
+
+def _completed(design: Design) -> tuple[float, Design]:
     mpc, problem = design.mpc, design.problem
     count, rise = problem.command.size, _rise_time(design)
     if design.linear:
@@ -48,12 +58,12 @@ def tuned(design: Design) -> Design:
         offset_gain = PLAIN_OFFSET_GAIN if mpc.offset_gain is None else mpc.offset_gain
         design = design.changed(offset_gain=offset_gain)
         if not len(problem.sensed) or len(problem.fed_back):
-            return design.changed(measurement_gain=mpc.measurement_gain or 1.0)
+            return 0.0, design.changed(measurement_gain=mpc.measurement_gain or 1.0)
     # A design for the liveliest of the models is often safer than one for the centre.
-    gains = [np.abs(model.part(count, problem.tracked).step_response(rise)).sum() for model in design.models]
+    gains = [design.equilibria.liveliness(model) for model in design.models]
     liveliest = int(np.argmax(gains))
     others = [design.around(liveliest)] if gains[liveliest] > 1.3 * gains[0] else []
-    return min((_searched(each, rise) for each in (design, *others)), key=lambda found: found[0])[1]
+    return min((_searched(each, rise) for each in (design, *others)), key=lambda found: found[0])
 
 
 def _rise_time(design: Design) -> int:
@@ -98,14 +108,16 @@ def _searched(design: Design, rise: int) -> tuple[float, Design]:
 
     @cache
     def score(point: tuple[float, ...]) -> float:
-        total = 0.0
+        costs = []
         for k, plant in enumerate(design.models):
             own = k % len(planned_on)
             controller = planned_on[own], laws(point[0])[own], corrections(*point[1:])
             nominal, noise = _flown(design, plant, *controller, rise, changed=False)
-            changed = _flown(design, plant, *controller, rise, changed=True)[0] if nominal < DIVERGED else nominal
-            total += np.log(nominal) + CHANGED_WEIGHT * np.log(changed) + 10 * np.log(max(noise / MAX_NOISE, 1))
-        return total
+            if nominal >= DIVERGED:
+                return float(np.log(nominal) + len(design.models) - k)
+            changed = _flown(design, plant, *controller, rise, changed=True)[0]
+            costs.append(np.log(nominal) + CHANGED_WEIGHT * np.log(changed) + 10 * np.log(max(noise / MAX_NOISE, 1)))
+        return float(np.mean(costs) + np.max(costs)) / 2
 
     given = mpc.change_penalty, mpc.measurement_gain, mpc.offset_gain
     grids = [grid if value is None else (0.0,) for grid, value in zip(GRIDS, given, strict=True)]
@@ -151,7 +163,7 @@ def _flown(
     transition = np.vstack([x, estimate, line[count:], command, reference, load, 0 * noise])
     shown = np.vstack([y[tracked] - reference, command - issued[-1]])
     kicks = np.concatenate([np.full(len(tracked), STEP), np.full(count, LOAD), problem.noise])
-    history, doublings = np.eye(width)[:, order:] * kicks, int(np.ceil(np.log2(np.clip(16 * rise, 256, 4096))))
+    history, doublings = np.eye(width)[:, order:] * kicks, int(np.ceil(np.log2(np.clip(16 * rise, 256, 2048))))
     growth = np.abs(np.linalg.eigvals(transition[:order, :order])).max()
     if growth > 1 + 1e-6:
         return DIVERGED * growth ** min(8 / np.log10(growth), 50), 0.0
