@@ -56,7 +56,7 @@ OPEN_LOOP_TOLERANCE = 0.1
 def built(solvers, name, target):
     problem = PROBLEMS[name]
     program = with_mpc(plant_of(problem), replace(settings_of(problem), **solvers[name]._asdict()))
-    return compile_model(program, target=target, precision="int16", horizon=20, tolerance=OPEN_LOOP_TOLERANCE)
+    return compile_model(program, target=target, precision="int16", data=problem.record, tolerance=OPEN_LOOP_TOLERANCE)
 
 
 def main():

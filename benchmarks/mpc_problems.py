@@ -85,6 +85,14 @@ class Problem:
             violation = max([violation, *(abs(x[i]) / limit - 1 for i, limit in self.x_max.items())])
         return cost, violation
 
+    @cached_property
+    def record(self):
+        """Rows of the state and the set points under the exact controller, in runs that are not scored."""
+        rows = []
+        for seed in range(3):
+            self.run(lambda x, target: rows.append([*x, *target[list(self.reach)]]) or self.exact(x, target), seed)
+        return np.array(rows)
+
     def score(self, start, seeds=SCORED_SEEDS):
         """The worst cost over the exact controller's, and the worst violation. `start()` gives a fresh controller."""
         costs, violations = np.transpose([self.run(start(), seed) for seed in seeds])
@@ -99,10 +107,7 @@ def passes(cost_ratio, violation):
 
 def plant_of(problem):
     """Each state's range is half as wide again as what the exact controller makes of it."""
-    seen = []
-    for seed in range(3):
-        problem.run(lambda x, target: seen.append(x) or problem.exact(x, target), seed)
-    bound = 1.5 * np.abs(seen).max(axis=0)
+    bound = 1.5 * np.abs(problem.record[:, : len(problem.A)]).max(axis=0)
     x = tt.input("x", len(bound), low=-bound, high=bound)
     u = tt.input("u", len(problem.R), low=-problem.u_max, high=problem.u_max)
     return PlantModel(tt.program([x, u], {"next": problem.A @ x + problem.B @ u}), feedback={"x": "next"})

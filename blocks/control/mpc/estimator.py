@@ -51,6 +51,15 @@ class Estimator:
         result = times(rows[:, :-1], tt.join([predictor.scaled(x), u, predictor.scaled_held(held)])) + rows[:, -1]
         return result if outputs else result * predictor.radius + predictor.range.middle
 
+    def _rest(self, condition: Value) -> tuple[Value, Value]:
+        """The command that holds a condition, and the x and u at which the model that is planned on rests there."""
+        design, states = self.design, self.state.size
+        rest = tt.clip(design.equilibria.holding(condition, design.curved), -1.0, 1.0)
+        if not (design.linear and design.equilibria.found):
+            return rest[states:], rest
+        matrix = design.equilibria.resting(design.models[0])[: rest.size]
+        return rest[states:], times(matrix[:, :-1], condition) + matrix[:, -1]
+
     def corrected(
         self, measured: Value, held: Sequence[Value], first: Value | None, applied: Value | None
     ) -> tuple[Situation, dict[Value, Value]]:
@@ -64,41 +73,33 @@ class Estimator:
         states, fed = len(predictor.radius), len(problem.fed_back)
         seen = (measured - problem.centre[: problem.sensors]) / problem.unit[: problem.sensors]
         with tt.named("start"):
-            condition = tt.join([seen[problem.tracked], predictor.scaled_held(held)])
-            rest = tt.clip(design.equilibria.holding(condition, design.curved), -1.0, 1.0)
-            first = next(u for u in (first, self._initial, rest[states:]) if u is not None)
-            if design.linear and design.equilibria.found:  # its own rest; a load makes up the difference
-                matrix = design.equilibria.resting(design.models[0])[: rest.size]
-                rest = times(matrix[:, :-1], condition) + matrix[:, -1]
+            holding, rest = self._rest(tt.join([seen[problem.tracked], predictor.scaled_held(held)]))
+            first = next(u for u in (first, self._initial, holding) if u is not None)
             issued = tt.where(started, self._issued, first[None])
         line = issued if applied is None else tt.concatenate([issued[:-1], applied[None]])
 
         with tt.named("estimate"):
             offsets = tt.lift(0 * observer.bound) if self._offsets is None else self._offsets
             drift = times(observer.on_state * predictor.radius[:, None], offsets)
-            x = tt.clip(self._model(self.state, line[0], self._earlier, outputs=False) + drift, *predictor.range)
-            hidden = (
-                tt.where(started, x[fed:], (rest[:states] * predictor.radius + predictor.range.middle)[fed:])
-                if states > fed
-                else x[:0]
-            )
+            predicted = self._model(self.state, line[0], self._earlier, outputs=False) + drift
+            predicted = tt.clip(predicted, *predictor.range)
             direct, filtered = design.corrections
+            parts = []
             if fed:
-                readings = measured[problem.fed_back]
-                innovation = (readings - x[:fed]) * started
-                if self._offsets is not None:
-                    offsets += times(direct.gain[states:] / problem.unit[direct.rows], innovation)
-                if mpc.measurement_gain != 1:
-                    readings += (
-                        direct.gain.diagonal() * predictor.radius[:fed] / problem.unit[direct.rows] - 1
-                    ) * innovation
-                hidden = tt.concatenate([readings, hidden])
-            x = hidden
+                readings, gain = measured[direct.rows], direct.gain / problem.unit[direct.rows]
+                innovation = (readings - predicted[:fed]) * started
+                offsets += times(gain[states:], innovation)
+                untaken = 1 - gain.diagonal() * predictor.radius[:fed]
+                parts.append(readings if mpc.measurement_gain == 1 else readings - untaken * innovation)
+            if states > fed:
+                resting = rest[:states] * predictor.radius + predictor.range.middle
+                parts.append(tt.where(started, predicted[fed:], resting[fed:]))
+            x = tt.concatenate(parts)
             if len(problem.sensed):
                 expected = self._model(x, line[0], held, outputs=True) + times(observer.on_outputs, offsets)
                 innovation = seen[problem.sensed] - expected[problem.sensed]
                 surplus = tt.concatenate([innovation, line[0] - rest[states:]])
-                start = observer.start * (self._offsets is not None)
+                start = observer.start * bool(mpc.offset_gain)
                 change = tt.where(started, times(filtered.gain, innovation), times(start, surplus))
                 x, offsets = x + change[:states] * predictor.radius, offsets + change[states:] * bool(mpc.offset_gain)
             x, offsets = tt.clip(x, *predictor.range), tt.clip(offsets, -observer.bound, observer.bound)
