@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from copy import copy
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -215,6 +216,14 @@ class HostRunner(CodeRunner):
         self._pointer, self._view = self._ffi.from_buffer(self.memory), self._ffi.from_buffer
         self._step_widths = tuple(buffer.size for buffer in lowered.functions["step"].parameters)
         self.reset()
+
+    def copies(self, count: int) -> list[HostRunner]:
+        """Each with a state of its own, which starts as this one's is."""
+        runners = [copy(self) for _ in range(count)]
+        for runner in runners:
+            runner.memory = self.memory.copy()
+            runner._pointer = self._ffi.from_buffer(runner.memory)
+        return runners
 
     def reset(self) -> None:
         self.memory.view(np.uint8)[:] = DIRT

@@ -153,7 +153,8 @@ class PrecisionSearch:
 
         None in float32, and where finding out would take far longer than the compile and could change nothing.
         """
-        if choice.wide is None or (self.trial.is_sequential and choice.wide == self.everything):
+        stays_wide = self.trial.is_sequential or self.analysis.program.wide
+        if choice.wide is None or (stays_wide and choice.wide == self.everything):
             return None
         narrow = [group for group in self.harm if not choice.wide >= set(group)]
         group = max(narrow or self.harm, key=self._harm)

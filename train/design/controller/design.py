@@ -129,7 +129,7 @@ def _checked_build(designer: Designer, candidate: Candidate, **options: Any) -> 
 def _checked_program(designer: Designer, law: str, options: Mapping[str, Any], program: Program) -> Build:
     build = compile_model(program, loop=control_loop(designer.region, law), **options)
     failure = first_failure(
-        lambda _, episodes: in_lanes(designer.goals, [build.host() for _ in range(len(episodes))]),
+        lambda _, episodes: in_lanes(designer.goals, build.host().copies(len(episodes))),
         designer.tuner.trials(),
         designer.tuner.length,
     )

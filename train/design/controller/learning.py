@@ -36,7 +36,7 @@ def learning_build(tuner: Tuner, law: IncrementalLaw, checked: Callable[[Program
 def _check_recovery(tuner: Tuner, build: Build, least: float) -> None:
     """The controller has learned the least effect, and each actuator is whole again."""
     episodes = draw(tuner.region, RECOVERIES, 0, tuner.random)
-    runners = [build.host() for _ in range(len(episodes))]
+    runners = build.host().copies(len(episodes))
     law = in_lanes(tuner.region.dynamics.goals, runners)
     for runner in runners:
         whole = runner.state()["state_effects"]  # whose range starts at zero, so its codes have no offset

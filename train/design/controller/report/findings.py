@@ -58,7 +58,7 @@ def add_findings(build: Build, designer: Designer, candidates: Sequence[Candidat
     plant = goals.plant
     chosen = next(candidate for candidate in candidates if candidate.law == loop.law)
     assert chosen.program
-    new_law: NewLaw = lambda _, episodes: in_lanes(goals, [build.host() for _ in range(len(episodes))])  # noqa: E731
+    new_law: NewLaw = lambda _, episodes: in_lanes(goals, build.host().copies(len(episodes)))  # noqa: E731
 
     indices = region.spread(POINTS)
     indices = indices[np.lexsort(region.conditions[indices].T[::-1])]
