@@ -87,7 +87,7 @@ def design_controller(
             ):
                 break
         else:
-            raise CheckError(_no_safe_law(candidates, law))
+            raise CheckError(_no_safe_law(candidates, law, learn))
         progress("Finding the margins, and flying the C for the report")
         add_findings(build, designer, candidates, law)
     if folder is not None:
@@ -138,9 +138,10 @@ def _checked_program(designer: Designer, law: str, options: Mapping[str, Any], p
     return build
 
 
-def _no_safe_law(candidates: Sequence[Candidate], law: str) -> str:
+def _no_safe_law(candidates: Sequence[Candidate], law: str, learn: str | None) -> str:
     reasons = "".join(f"\n  {candidate.law}: {candidate.failure}." for candidate in candidates)
     other_laws = "" if law == "auto" else "--law auto, "
+    other_laws += "leaving out --learn, which lets mpc be tried, " * bool(learn)
     return (
         f"no law passed the checks, so nothing was written.{reasons}\nTry {other_laws}narrower limits on the outputs, "
         "less delay, or a log with a shorter sample time."
