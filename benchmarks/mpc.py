@@ -27,6 +27,7 @@ class Solver(NamedTuple):
     stiffness: tuple[float, float]
     relaxation: float
     warm_start_gain: float
+    precision: str = "int16"
 
 
 # Settings were chosen on seeds below 100. The goals are times as fast as the best peer with the full horizon.
@@ -44,7 +45,7 @@ TRIALS = {
         {"cortex-m4f": 2.0, "cortex-m0plus": 15.0},
         {
             "servo": SERVO,
-            "cartpole": Solver(6, 3, (0.42, 1.4), 1.24, 1.0),
+            "cartpole": Solver(6, 3, (0.42, 1.4), 1.24, 1.0, "int32"),  # 16 bits miss the tolerance
             "quadrotor": Solver(5, 2, (1.34, 1.0), 1.74, 0.3),
         },
     ),
@@ -54,9 +55,10 @@ OPEN_LOOP_TOLERANCE = 0.1
 
 
 def built(solvers, name, target):
-    problem = PROBLEMS[name]
-    program = with_mpc(plant_of(problem), replace(settings_of(problem), **solvers[name]._asdict()))
-    return compile_model(program, target=target, precision="int16", data=problem.record, tolerance=OPEN_LOOP_TOLERANCE)
+    problem, settings = PROBLEMS[name], solvers[name]._asdict()
+    precision = settings.pop("precision")
+    program = with_mpc(plant_of(problem), replace(settings_of(problem), **settings))
+    return compile_model(program, target=target, precision=precision, data=problem.record, tolerance=OPEN_LOOP_TOLERANCE)
 
 
 def main():
