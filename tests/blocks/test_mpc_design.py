@@ -106,7 +106,7 @@ def test_the_defaults_settle_with_more_gain_and_delay():
 @pytest.mark.slow
 @BOTH_PLANNERS
 def test_integers_hold_an_unstable_plant_over_a_long_horizon(linear):
-    mpc = Mpc(horizon=25, moves=3, rate=0.5, iterations=10, linear=linear, **TUNED)
+    mpc = Mpc(horizon=33, moves=3, rate=0.5, iterations=10, linear=linear, **TUNED)
     build = compile_model(with_mpc(hidden(pendulum, 2, 1.5), mpc), target="generic", precision="int32", horizon=5)
     rows = flown(build.host(), pendulum, [0.0, 0.0], 0.4, 300, gain=1.2, load=0.05)
     np.testing.assert_allclose(rows[-50:, 0], 0.4, atol=1e-3)

@@ -13,6 +13,8 @@ from ...memory import kept_within
 from .design import Design
 from .linear import times
 
+INSIDE = 0.999  # of a state's range: at its very end, rounding would decide the slope of the model's own clip
+
 
 class Situation(NamedTuple):
     """What a plan starts from. The state and the held disturbances are physical, and the rest scaled."""
@@ -54,7 +56,8 @@ class Estimator:
     def _rest(self, condition: Value) -> tuple[Value, Value]:
         """The command that holds a condition, and the x and u at which the model that is planned on rests there."""
         design, states = self.design, self.state.size
-        rest = tt.clip(design.equilibria.holding(condition, design.curved), -1.0, 1.0)
+        inside = np.append(np.full(states, INSIDE), np.ones(design.problem.command.size))
+        rest = tt.clip(design.equilibria.holding(condition, design.curved), -inside, inside)
         if not (design.linear and design.equilibria.found):
             return rest[states:], rest
         matrix = design.equilibria.resting(design.models[0])[: rest.size]

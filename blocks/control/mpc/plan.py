@@ -15,7 +15,7 @@ from .settings import Mpc
 
 Tensor = TypeVar("Tensor", Array, Value)
 
-MAX_GROWTH = 6.0  # of any mode over the horizon; a faster one is predicted under feedback
+MAX_GROWTH = 20.0  # of any mode over the horizon; a faster one is predicted under feedback
 HELD_GROWTH = 1.5  # and then grows by this
 DEFAULT_CHECKS = 8
 # Of its largest response: how far a step must have moved a signal before its limit is imposed. Sooner than that, only
