@@ -95,6 +95,15 @@ def test_limits_rates_and_the_response_time_are_kept():
 
 
 @pytest.mark.slow
+def test_a_set_point_beyond_its_limit_does_not_take_the_output_past_it():
+    system = late(1.2 / (10 * s + 1) / (4 * s + 1), 3)
+    build = design_controller(model_of(system), law="pid", limits={"y0": (None, 0.5)}).build
+    outputs, _ = flight(build, system, [0] * 5 + [-0.8] * 200 + [0.9] * 200)
+    assert outputs.max() < 0.52
+    assert outputs[-1, 0] == pytest.approx(0.5, abs=2e-3)
+
+
+@pytest.mark.slow
 def test_an_output_that_is_not_tracked_is_kept_within_its_limit():
     system = sampled(control.ss([[0, 0.05], [0, -0.25]], [[0], [0.25]], np.eye(2), 0))  # position and speed
     goals = {"track": ["y0"], "limits": {"y1": (-0.3, 0.3)}}

@@ -155,9 +155,10 @@ def _no_rest(goals: Goals) -> str:
 
 def _allowed_outputs(goals: Goals, logged: float) -> Interval:
     """The range of an output that is not tracked says little, since it may rest at either end of it."""
-    bound = np.where(np.isin(np.arange(goals.plant.outputs.size), goals.tracked), logged, 1.5)
-    limits = goals.scaled_limits
-    inward = np.minimum(1 - logged, (limits.high - limits.low) / 8)
+    tracked, limits = np.isin(np.arange(goals.plant.outputs.size), goals.tracked), goals.scaled_limits
+    bound = np.where(tracked, logged, 1.5)
+    # A set point may lie on its limit. Another output needs room there, or a load would leave the set points unmet.
+    inward = np.where(tracked, 0, np.minimum(1 - logged, (limits.high - limits.low) / 8))
     return Interval(np.maximum(limits.low + inward, -bound), np.minimum(limits.high - inward, bound))
 
 

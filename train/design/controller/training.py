@@ -18,7 +18,7 @@ from .region import Region
 from .sensitivity import Sensitivity
 from .staged import staged
 
-MOVE_PRICE, LIMIT_PRICE = 0.05, 30.0  # against an error of the same size
+MOVE_PRICE, LIMIT_PRICE = 0.05, 150.0  # against an error of the same size
 TAIL = 4.0  # what an error at the end counts for, since it would go on
 CHUNK = 1 << 20  # elements of the Jacobian at a time
 DECAY = 1e-4

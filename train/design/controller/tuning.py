@@ -73,7 +73,7 @@ class Tuner:
 
     def trials(self) -> list[tuple[Region, Episodes]]:
         """Fresh episodes at each call."""
-        long = 144 if self.region.dynamics.goals.is_confined else 24
+        long = 144 if self._has_edges else 24
         trials = []
         for region in self.regions:
             fewer = 1 if region is self.region else 2
@@ -116,12 +116,17 @@ class Tuner:
     def _episodes(self, count: int) -> Episodes:
         return draw(self.region, count, 1 / 3, self.random)
 
+    @property
+    def _has_edges(self) -> bool:
+        goals = self.region.dynamics.goals
+        return goals.is_confined or bool(np.isfinite(goals.outputs).any())
+
     @cached_property
     def _hazards(self) -> Episodes:
-        """Training leaves a law on the very edge of losing an unstable plant, so it must stand more than is checked."""
+        """Training leaves a law on the edge of a limit, or of losing the plant, so it stands more than is checked."""
         episodes = draw(self.region, 48, 1 / 2, self.random, (*LONG, 0))
         harder = replace(episodes, gain=HARDER * episodes.gain, load=1.5 * episodes.load, weight=0.3 * episodes.weight)
-        return harder[np.full(len(harder), self.region.dynamics.goals.is_confined)]
+        return harder[np.full(len(harder), self._has_edges)]
 
     def _cost(self, episodes: Episodes, length: int, calm: float = 1.0) -> AbsoluteError:
         return AbsoluteError(Scoring(self.region, episodes, length, calm), self.scales.move)
