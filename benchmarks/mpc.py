@@ -58,7 +58,9 @@ def built(solvers, name, target):
     problem, settings = PROBLEMS[name], solvers[name]._asdict()
     precision = settings.pop("precision")
     program = with_mpc(plant_of(problem), replace(settings_of(problem), **settings))
-    return compile_model(program, target=target, precision=precision, data=problem.record, tolerance=OPEN_LOOP_TOLERANCE)
+    return compile_model(
+        program, target=target, precision=precision, data=problem.record, tolerance=OPEN_LOOP_TOLERANCE
+    )
 
 
 def main():

@@ -94,7 +94,7 @@ def test_mpc_does_not_learn():
 
 @pytest.mark.slow
 def test_the_c_learns_in_two_steps_and_keeps_that_through_a_long_rest():
-    build = design_controller(plant_model(), law="pid", learn="ekf").build
+    build = design_controller(plant_model(), law="pid", learn="ekf", target="cortex-m0plus").build
     assert build.report["control"]["least_effect"] < 0.5
     runner, statuses = build.host(), set()
 

@@ -20,7 +20,7 @@ from ....pipeline.builds.folder import check_writable
 from ....pipeline.options import Options
 from .candidates import LAWS, Candidate, Designer
 from .checks import first_failure, in_lanes
-from .learning import learning_build
+from .learning import LEARNING_TOLERANCE, learning_build
 from .report.findings import add_findings, control_loop
 from .source import open_plant
 
@@ -118,6 +118,7 @@ def _choice(candidates: Sequence[Candidate], law: str) -> Candidate | None:
 
 
 def _checked_build(designer: Designer, candidate: Candidate, **options: Any) -> Build:
+    options |= {"tolerance": LEARNING_TOLERANCE} if designer.learns else {}
     checked = partial(_checked_program, designer, candidate.law, options)
     if designer.learns and candidate.gains:
         build, candidate.least_effect = learning_build(designer.tuner, candidate.gains, checked)

@@ -17,6 +17,8 @@ from .tuning import Tuner
 
 LEAST_EFFECTS = 0.4, 0.52, 0.67  # at the last, a whole actuator is within the gain that every law stands
 RECOVERIES = 48
+# On random inputs with no plant, the commands add up every rounding of the effects. Closed loops judge the C.
+LEARNING_TOLERANCE = 0.05
 
 
 def learning_build(tuner: Tuner, law: IncrementalLaw, checked: Callable[[Program], Build]) -> tuple[Build, float]:
