@@ -13,8 +13,6 @@ from ...memory import kept_within
 from .design import Design
 from .linear import times
 
-INSIDE = 0.999  # of a state's range: at its very end, rounding would decide the slope of the model's own clip
-
 
 class Situation(NamedTuple):
     """What a plan starts from. The state and the held disturbances are physical, and the rest scaled."""
@@ -56,8 +54,7 @@ class Estimator:
     def _rest(self, condition: Value) -> tuple[Value, Value]:
         """The command that holds a condition, and the x and u at which the model that is planned on rests there."""
         design, states = self.design, self.state.size
-        inside = np.append(np.full(states, INSIDE), np.ones(design.problem.command.size))
-        rest = tt.clip(design.equilibria.holding(condition, design.curved), -inside, inside)
+        rest = tt.clip(design.equilibria.holding(condition, design.curved), -1.0, 1.0)
         if not (design.linear and design.equilibria.found):
             return rest[states:], rest
         matrix = design.equilibria.resting(design.models[0])[: rest.size]
@@ -105,7 +102,8 @@ class Estimator:
                 start = observer.start * bool(mpc.offset_gain)
                 change = tt.where(started, times(filtered.gain, innovation), times(start, surplus))
                 x, offsets = x + change[:states] * predictor.radius, offsets + change[states:] * bool(mpc.offset_gain)
-            x, offsets = tt.clip(x, *predictor.range), tt.clip(offsets, -observer.bound, observer.bound)
+            x = tt.clip(x, *(predictor.range if design.linear else predictor.inner))
+            offsets = tt.clip(offsets, -observer.bound, observer.bound)
         updates = {started: tt.lift(1.0), self.state: x} | dict(zip(self._earlier, held, strict=True))
         if self._offsets is not None:
             updates[self._offsets] = offsets

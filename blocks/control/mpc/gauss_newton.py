@@ -74,7 +74,7 @@ class GaussNewtonPlanner:
 
         def wait(iteration: Turn, x: list[Value]) -> tuple[list[Value], list[Value]]:
             point = predictor.at(x[0], problem.physical(iteration.rows(now.waiting)), now.held)
-            return [tt.clip(predictor.next_state(point) + drift, *predictor.range)], []
+            return [tt.clip(predictor.next_state(point) + drift, *predictor.inner)], []
 
         with tt.named("delay"):
             ahead = tt.loop(mpc.delay, wait, [now.state])[0][0] if mpc.delay else now.state
@@ -111,7 +111,7 @@ class GaussNewtonPlanner:
                 fed = tt.clip(plan.gain @ sensitivity, -bound, bound)
             command = tt.clip(problem.physical(u), *known)
             before: Point = predictor.at(x, command, now.held)
-            later = tt.clip(predictor.next_state(before, packed=True) + drift, *predictor.range)
+            later = tt.clip(predictor.next_state(before, packed=True) + drift, *predictor.inner)
             after = predictor.at(later, command, now.held)
             moved = tt.clip(predictor.state_jacobian.chained(before, sensitivity, basis, fed), -bound, bound)
             slopes = tt.clip(predictor.output_jacobian.chained(after, moved, basis, fed), -MAX_JACOBIAN, MAX_JACOBIAN)

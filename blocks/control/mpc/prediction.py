@@ -18,6 +18,7 @@ from .linear import Linear, kalman_gain
 from .problem import Problem, nonzero
 
 MAX_SENSITIVITY = 256.0  # widths of a state's range, for one width of the command's
+EDGE = 1e-4  # of a range's radius
 STATE_MARGIN = 8.0  # times what signals within their trained ranges lead to
 
 Point = Mapping[Value, Value]  # a value for each of the model's inputs and states
@@ -56,6 +57,12 @@ class Predictor:
     @property
     def radius(self) -> Array:
         return nonzero(self.range.radius)
+
+    @property
+    def inner(self) -> Interval:
+        """At the very end of a hidden state's range, rounding would decide the slope of the model's own clip."""
+        margin = EDGE * self.range.radius * (np.arange(len(self.radius)) >= len(self.problem.fed_back))
+        return Interval(self.range.low + margin, self.range.high - margin)
 
     @property
     def scale(self) -> Interval:
