@@ -278,7 +278,9 @@ def _corners_and_inside(count: int) -> Array:
 
 
 def _product(left: Array, right: Array) -> Array:
-    """Of many tiny matrices, for which this is several times faster than matmul."""
+    """Of many matrices. For tiny ones, a sum is several times faster than matmul."""
+    if left.shape[-1] > 3:
+        return np.asarray(left @ right)
     return np.asarray(sum(left[..., k, None] * right[..., k, None, :] for k in range(left.shape[-1])))
 
 

@@ -28,8 +28,8 @@ class SquaredError:
     def __init__(self, loops: Loops, price: float = MOVE_PRICE) -> None:
         self.loops, self.price = loops, price
 
-    def _responses(self, law: IncrementalLaw) -> Iterator[tuple[Array, Array, Array]]:
-        """Each response, its derivative by the law's move, and the terms' response."""
+    def _responses(self, law: IncrementalLaw) -> tuple[Array, list[tuple[Array, Array]]]:
+        """The terms' response; and that of the errors and of the moves, each with its derivative by the law's move."""
         loops, own = self.loops, self.loops.plants.own
         closed = loops.closed(law)
         plant, inverse = loops.plant[:2, :own], closed.inverse[:2, :own]
@@ -46,20 +46,20 @@ class SquaredError:
         errors = plant @ commands
         errors[..., : plant.shape[-1]] += LOAD * plant
         errors[..., plant.shape[-1] :] -= STEP * (scored[:, None] == tracked)
-        yield weight * errors, weight * plant @ inverse, terms
-        yield self.price * weight * change * commands, self.price * weight * change * inverse, terms
+        priced = self.price * weight * change
+        return terms, [(weight * errors, weight * plant @ inverse), (priced * commands, priced * inverse)]
 
     def __call__(self, law: IncrementalLaw) -> float:
-        return float(sum(np.sum(np.abs(response) ** 2) for response, _, _ in self._responses(law)))
+        return float(sum(np.sum(np.abs(response) ** 2) for response, _ in self._responses(law)[1]))
 
     def around(self, law: IncrementalLaw) -> Quadratic:
         commands, count = law.gains.shape
-        descent, curvature = np.zeros((commands, count)), np.zeros((commands**2, count**2))
-        for response, before, terms in self._responses(law):
-            descent -= np.einsum("cpfik,cpftk->it", before.conj().mT @ response, terms.conj(), optimize=True).real
-            left, rows = before.conj().mT @ before, terms.mT.reshape(-1, count)
-            weighted = left[..., None, :, :, None] * terms.mT.conj()[..., None, None, :]
-            curvature += (weighted.reshape(len(rows), -1).T @ rows).real.reshape(commands**2, -1)
+        terms, responses = self._responses(law)
+        pull = sum(before.conj().mT @ response for response, before in responses)
+        left = sum(before.conj().mT @ before for _, before in responses)
+        descent = -(pull @ terms.conj().mT).real.sum(axis=(0, 1, 2))
+        right = terms.conj() @ terms.mT
+        curvature = (np.reshape(left, (-1, commands**2)).T @ right.reshape(-1, count**2)).real
         curvature = curvature.reshape(commands, commands, count, count).swapaxes(1, 2).reshape(descent.size, -1)
         return Quadratic(np.r_[descent.ravel(), 0], np.pad(curvature, (0, 1)))  # the last weight is the carry
 

@@ -53,7 +53,7 @@ class Tuner:
 
     @cached_property
     def starts(self) -> Starts:
-        plants = Plants.of(self.regions, 9 if self.region.dynamics.commands <= 3 else 4, self.scales)
+        plants = Plants.of(self.regions, min(9, 27 // self.region.dynamics.commands), self.scales)
         cost = self._cost(self._episodes(EPISODES), int(np.clip(10 * self.scales.move, MIN_LENGTH, MAX_LENGTH)))
         return Starts(self.region, plants, self.scales, cost)
 
