@@ -28,11 +28,11 @@ class Starts:
     cost: Callable[[IncrementalLaw], float]
 
     @cached_property
-    def pid(self) -> tuple[IncrementalLaw, Loops]:
+    def pid(self) -> tuple[list[IncrementalLaw], Loops]:
         return self._calmed(*self._pid)
 
     @cached_property
-    def linear(self) -> tuple[IncrementalLaw, Loops]:
+    def linear(self) -> tuple[list[IncrementalLaw], Loops]:
         """Its first lags are the PID's, so it can start as that."""
         pid, plant = self._pid[0].law, self.region.dynamics.plant
         count = 4 if plant.commands.size * (plant.outputs.size + plant.commands.size) <= FEW_LOOPS else 2
@@ -61,20 +61,20 @@ class Starts:
                 break
         return best, Loops(best.law.terms, plants)
 
-    def _calmed(self, start: Start, loops: Loops) -> tuple[IncrementalLaw, Loops]:
-        """As much as helps on the whole model."""
+    def _calmed(self, start: Start, loops: Loops) -> tuple[list[IncrementalLaw], Loops]:
+        """The law that does best on the whole model, and then calmer ones."""
         if start.radius > 1:
             raise CheckError(
                 f"no gains were found that are stable at every operating point with {MORE_GAIN:g} times the gain and "
                 "a sample more delay"
             )
-        best, lowest = start.law, self.cost(start.law)
+        laws, costs = [start.law], [self.cost(start.law)]
         for law in gentler(start.law, loops):
-            if (cost := self.cost(law)) < lowest:
-                best, lowest = law, cost
-            elif cost > 1.1 * lowest:
+            laws.append(law)
+            costs.append(self.cost(law))
+            if costs[-1] > 1.3 * min(costs):
                 break
-        return best, loops
+        return laws[int(np.argmin(costs)) :], loops
 
 
 def widened(law: IncrementalLaw, terms: Terms) -> IncrementalLaw:

@@ -22,6 +22,7 @@ MOVE_PRICE, LIMIT_PRICE = 0.05, 150.0  # against an error of the same size
 TAIL = 4.0  # what an error at the end counts for, since it would go on
 CHUNK = 1 << 20  # elements of the Jacobian at a time
 DECAY = 1e-4
+SWINGING, SWING_PRICE = 0.07, 10.0  # a mean move of a scaled command that is over twice what noise may cause
 POOR = 8.0  # times the median episode's cost
 
 
@@ -115,8 +116,12 @@ class AbsoluteError:
         return float(np.sum(np.minimum(costs, self._poor) + self._poor * np.log(beyond))), 1 / beyond
 
     def __call__(self, law: IncrementalLaw) -> float:
-        cost, _ = self._softened(self._scoring.residuals(self._flight(law)[0]).costs)
-        return float(cost * (1 + _decay(law) @ packed(law) ** 2))
+        flight = self._flight(law)[0]
+        cost, _ = self._softened(self._scoring.residuals(flight).costs)
+        # A swing between the limits may cost little error, and has no slope that leads out of it. So keep out.
+        last_moves = np.abs(np.diff(flight.commands[-max(12, len(flight.commands) // 4) :], axis=0))
+        swinging = np.mean(last_moves.mean(axis=0).max(axis=1) > SWINGING)
+        return float(cost * (1 + _decay(law) @ packed(law) ** 2) * (1 + SWING_PRICE * swinging))
 
     def around(self, law: IncrementalLaw) -> Quadratic:
         """As iteratively reweighted least squares has it."""

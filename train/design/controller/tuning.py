@@ -64,7 +64,9 @@ class Tuner:
         with suppress(CheckError):
             episodes = draw(self.region, 24, 0, self.random)
             longest = int(np.clip(20 * self.scales.move, 4 * MIN_LENGTH, MAX_LENGTH))
-            flight = flown(fly(self.region, episodes, Running(self.starts.linear[0], episodes, self.region)), longest)
+            flight = flown(
+                fly(self.region, episodes, Running(self.starts.linear[0][0], episodes, self.region)), longest
+            )
             errors = np.abs(flight.outputs[..., goals.tracked] - flight.set_points).sum(axis=2).cumsum(axis=0)
             done = float(np.median(np.argmax(errors >= 0.95 * errors[-1], axis=0)))
         slewing = 2 / goals.max_move.min()
@@ -87,11 +89,11 @@ class Tuner:
 
     @cached_property
     def linear(self) -> Tuned:
-        law, loops = self.starts.linear
+        laws, loops = self.starts.linear
         with suppress(CheckError):
-            if loops.is_stable(pid := widened(self.pid.law, law.terms)):
-                law = min(law, pid, key=self._held_out)
-        return self._trained(law, loops, self._episodes(EPISODES), RETRAININGS)
+            if loops.is_stable(pid := widened(self.pid.law, loops.terms)):
+                laws = [*sorted([laws[0], pid], key=self._held_out), *laws[1:]]
+        return self._trained(laws, loops, self._episodes(EPISODES), RETRAININGS)
 
     @cached_property
     def neural(self) -> Tuned:
@@ -101,7 +103,7 @@ class Tuner:
         if self._affordable_steps(law, NETWORK_EPISODES) < 4:
             raise CheckError("a network for so many loops, or so slow a plant, takes too long to train")
         retrainings = RETRAININGS if self.linear.failure else 1
-        return self._trained(law, self.starts.linear[1], self._episodes(NETWORK_EPISODES), retrainings)
+        return self._trained([law], self.starts.linear[1], self._episodes(NETWORK_EPISODES), retrainings)
 
     def _layer(self, terms: Terms) -> Array:
         """Two units cross the range of the outputs, and one tells a large error from a small one."""
@@ -125,8 +127,7 @@ class Tuner:
     def _hazards(self) -> Episodes:
         """Training leaves a law on the edge of a limit, or of losing the plant, so it stands more than is checked."""
         episodes = draw(self.region, 48, 1 / 2, self.random, (*LONG, 0))
-        harder = replace(episodes, gain=HARDER * episodes.gain, load=1.5 * episodes.load, weight=0.3 * episodes.weight)
-        return harder[np.full(len(harder), self._has_edges)]
+        return replace(episodes, gain=HARDER * episodes.gain, load=1.5 * episodes.load, weight=0.3 * episodes.weight)
 
     def _cost(self, episodes: Episodes, length: int, calm: float = 1.0) -> AbsoluteError:
         return AbsoluteError(Scoring(self.region, episodes, length, calm), self.scales.move)
@@ -142,13 +143,16 @@ class Tuner:
         per_weight = plant + law.terms.matrix.shape[1] + weights * len(law.gains) / 16
         return int(WORK / (self.length * (OVERHEAD + episodes * weights * per_weight)))
 
-    def _trained(self, law: IncrementalLaw, loops: Loops, episodes: Episodes, retrainings: int) -> Tuned:
+    def _trained(self, starts: list[IncrementalLaw], loops: Loops, episodes: Episodes, retrainings: int) -> Tuned:
         """It is tried on fresh episodes, and trained again, more calmly, with those that it fails."""
+        law = starts[0]
         steps = int(np.clip(self._affordable_steps(law, len(episodes)), 6, STEPS))
         for attempt in range(1 + retrainings):
-            cost = self._cost(episodes + self._hazards, self.length, CALMER**attempt)
-            if attempt or len(self._hazards):  # a lost episode has no slope that leads back
-                law = min((_with_feedforward(law, share) for share in (1, 0.75, 0.5, 0.25, 0)), key=cost)
+            is_wary = attempt or self._has_edges
+            cost = self._cost(episodes + self._hazards if is_wary else episodes, self.length, CALMER**attempt)
+            if is_wary:  # a lost episode has no slope that leads back
+                slower = [_with_feedforward(law, share) for share in (1, 0.75, 0.5, 0.25, 0)]
+                law = min([*slower, *starts], key=cost)
             held_out = self._held_out if len(law.layer) and not attempt else None
             law = converged(descend(law, cost, loops), law, steps // 2 if attempt else steps, 0.005, held_out)
             failure = first_failure(running(law), self.trials(), self.length)
