@@ -65,6 +65,13 @@ def test_a_narrow_band_input_is_not_taken_for_feedback():
     assert not feedback_shares(gather([log], ["u"], ["y"])).any()
 
 
+def test_a_few_steps_by_hand_are_not_taken_for_feedback():
+    for seed in range(20):
+        inputs = random_steps(600, 1, (30, 200), seed=seed)[:, 0]
+        outputs = np.random.default_rng(seed).normal(lfilter([0, 0, 0.03], [1, -0.97], inputs), 0.01)
+        assert not feedback_shares(gather([as_log(inputs, outputs)], ["u"], ["y"])).any()
+
+
 def test_a_delayed_lag_that_starts_at_rest_gets_the_smallest_model():
     inputs = random_steps(900, 1, (5, 40))[:, 0] + 1
     outputs = np.random.default_rng(0).normal(lfilter([0] * 15 + [0.1], [1, -0.9], inputs), 0.005)

@@ -13,6 +13,7 @@ _MAX_INPUT_LAGS = 64
 _MEAN_GAINS = (1 / 10, 1 / 40)
 _FALSE_ALARM = 1e-5
 _LEAST_SHARE = 0.01  # of an input's unforeseen variance
+_KURTOSIS = 3.0  # of a Gaussian
 _JUMP = 2.5  # standard deviations
 _RESOLUTION = 1e-3  # of an input's deviation
 _CLEAR = 4.0  # standard errors
@@ -36,7 +37,10 @@ def feedback_shares(data: Dataset) -> Array:
             for count in (of_inputs.shape[1], both.shape[1])
         )
         ratio = (np.mean(residual[kept] ** 2) + _RESOLUTION**2) / (np.mean(without[kept] ** 2) + _RESOLUTION**2)
-        evidence = -(kept.sum() - both.shape[1]) * np.log(ratio)
+        # A few steps by hand are a few observations, however many rows lie between them.
+        squares = without[kept] ** 2
+        observations = min(kept.sum(), _KURTOSIS * squares.sum() ** 2 / (squares @ squares + 1e-300))
+        evidence = -(observations - both.shape[1]) * np.log(ratio)
         clear = evidence > chi2.isf(_FALSE_ALARM, of_outputs.shape[1]) and 1 - ratio > _LEAST_SHARE
         return (float(1 - ratio) if clear else 0.0), residual
 
