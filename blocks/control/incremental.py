@@ -79,8 +79,13 @@ class Terms:
 
     @cached_property
     def scheduled(self) -> Array:
-        """All but the terms of the commands, so that the law's own poles are the same at every operating point."""
-        return np.flatnonzero(np.r_[np.arange(self._counts[1]) < self._counts[2], self.lag_kinds != 1])
+        """No term of the commands, so that the law's own poles are the same at every operating point.
+
+        Of the set points, only their changes: each term costs a product for each unit.
+        """
+        is_change = self._chains[2] == self.origins
+        lags = (self.lag_kinds != 1) & ((self.lag_kinds != 2) | is_change)
+        return np.flatnonzero(np.r_[np.arange(self._counts[1]) < self._counts[2], lags])
 
     @cached_property
     def conditions(self) -> Array:
@@ -131,14 +136,15 @@ class IncrementalLaw:
         """What some of the terms ask of the commands. `columns` says which they are."""
         with tt.named("gains"):
             move: Value = self.gains[:, columns] @ values
-        if not (len(self.layer) and np.isin(columns, self.terms.scheduled).any()):
+        read = np.flatnonzero(np.isin(columns, self.terms.scheduled))
+        if not (len(self.layer) and len(read)):
             return move
         with tt.named("schedule"):
             conditions = tt.clip(conditions, -SCHEDULED_RANGE, SCHEDULED_RANGE)
             units = tt.tanh(self.layer[:, :-1] @ conditions + self.layer[:, -1])
         with tt.named("scheduled gains"):
-            unit_gains = self.unit_gains @ (self.terms.scheduled[:, None] == columns)
-            moves: Value = unit_gains.reshape(-1, len(columns)) @ values
+            unit_gains = self.unit_gains @ (self.terms.scheduled[:, None] == columns[read])
+            moves: Value = unit_gains.reshape(-1, len(read)) @ values[read]
             return move + tt.sum(moves.reshape(units.size, -1) * units[:, None], axis=0)
 
     def limited(self, wanted: Value, last: Value) -> tuple[Value, Value, Value]:

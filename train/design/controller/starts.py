@@ -39,7 +39,7 @@ class Starts:
         slowest = max(self.scales.move, self.region.dynamics.goals.response or 0, 16)
         spread, filtering = 1 / np.geomspace(1, 0.6 * slowest, count)[1:], pid.terms.lags.outputs[1]
         rates = (1, filtering, *np.delete(spread, np.abs(np.log(spread / filtering)).argmin()))
-        fed_forward = (1, spread[len(spread) // 2])
+        fed_forward = (1, *spread[: max(count - 2, 1)])
         return self._calmed(
             *self._stabilised([widened(pid, self._terms(Lags(rates, rates, fed_forward, fed_forward)))])
         )
