@@ -83,8 +83,8 @@ def test_no_soft_float_is_linked_into_step_or_learn(build):
         image = type(build.image).link(build.lowered.target, build.sources, [f"model_{name}" for name in functions])
         return [name for name in image.symbols if SOFT_FLOAT.match(name)]
 
-    assert not linked("init", "step", "learn", "freeze", "reset", "save", "restore")
-    assert bool(linked("encode")) == (build.lowered.target != "cortex-m4f")
+    assert not linked("init", "step", "learn", "freeze", "reset", "save", "restore", "encode")
+    assert SOFT_FLOAT.match("__aeabi_fmul") and SOFT_FLOAT.match("__mulsf3")
 
 
 @pytest.mark.parametrize(("method", "target"), [("momentum", "cortex-m3"), ("window", "cortex-m4f")])
