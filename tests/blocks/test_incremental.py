@@ -86,9 +86,12 @@ def test_without_limits_it_is_the_textbook_pid():
 
 
 @pytest.mark.slow
-def test_rounding_leaves_no_offset_under_tiny_gains():
-    """In open loop, a bias in the moves would ramp the command as this much error does."""
-    integral_gain, count = 1e-5, 1_000_000
+def test_rounding_leaves_little_offset_in_the_slowest_loop():
+    """In open loop, a bias in the moves would ramp the command as this much error does.
+
+    The integral time of 3,000 samples is longer than a design's longest episode.
+    """
+    integral_gain, count = 1e-4, 1_000_000
     law = random_law(goals_for(), Lags((1, 0.002), (), (1,), (1,)))
     law.gains[:] = integral_gain, -0.3, 3e-4, 0.05
     build, noise = compile_model(program_of(law)), np.random.default_rng(0).normal(0, 0.02, 5000)
@@ -96,4 +99,4 @@ def test_rounding_leaves_no_offset_under_tiny_gains():
         measured = 33.3 - 30 * error + deviation * np.resize(np.r_[noise, -noise], count)
         commands = build.host().step(np.c_[measured, np.full(count, 33.3)])[:, 0] / 50
         ramp = (commands[-10_000:].mean() - commands[10_000:20_000].mean()) / (count - 20_000)
-        assert ramp / integral_gain == pytest.approx(error, abs=1e-3)
+        assert ramp / integral_gain == pytest.approx(error, abs=4e-4)
