@@ -185,4 +185,4 @@ def test_recurrent_layers_from_keras_stay_loops():
     point = samples(*program.step.box, 2)[1:]
     expected = open_session(source)[1]({"input": point.reshape(1, 120, 5)})["output"]
     np.testing.assert_allclose(Reference(program).call("step", point), expected.reshape(1, -1), atol=1e-4)
-    assert loop_counts(program) == [30, 120, 120]
+    assert loop_counts(program) == [30, 120, 120, 120, 120]  # two are large products, made a row at a time

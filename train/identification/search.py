@@ -30,6 +30,7 @@ _LINEAR_ITERATIONS = 40  # about as many as a whole path takes
 _ORDERS = (2, 3, 4, 6, 8)
 _ORDERS_OF_MANY_OUTPUTS = (10, 12, 16, 20)
 _MAX_BASES = 4
+_LARGE_BASE = 400  # weights: on such a linear model, even the first wide layers take minutes
 _GRU_UNITS = (2, 4, 8)
 _CELL_DECAYS = (2e-2, 1e-3, 5e-5)
 _WORK_PER_EFFORT = (25.0, 60.0)  # for few signals, and the most for many
@@ -135,7 +136,8 @@ class Search:
                 paths.append(path)
                 if self.criterion.runs_free and self._at_the_noise(paths):
                     return paths
-        if self.criterion.runs_free:
+        is_spent = paths and self.spent > self.effort and len(bases[0].model.parameters) > _LARGE_BASE
+        if self.criterion.runs_free and not is_spent:
             paths += self._try_recipes(bases, len(kinds))
         return paths
 

@@ -25,7 +25,7 @@ SUM_COST = 8  # in products: of adding a stored vector to a layer's row
 
 
 class LinearPlanner:
-    """`unlimited` takes `data` and a one to the rows' optimum without limits. Its first rows are the next command."""
+    """`unlimited` takes what is `known` and a one to the rows' optimum without limits. Its first rows are the next command."""
 
     def __init__(self, design: Design) -> None:
         self.design = design
@@ -60,7 +60,7 @@ class LinearPlanner:
         """The next call then starts at the optimum without limits."""
         return {self._point: tt.lift(self._first)} | {state: tt.lift(np.zeros(state.size)) for state in self._earlier}
 
-    def data(self, now: Situation, references: Value) -> Value:
+    def known(self, now: Situation, references: Value) -> Value:
         predictor = self.design.predictor
         held = predictor.scaled_held(now.held)
         return tt.join([predictor.scaled(now.state), now.offsets, held, now.waiting, now.last, references])
@@ -69,7 +69,7 @@ class LinearPlanner:
         """The plan's commands at its `times`, and the updates."""
         mpc, plan, bound = self.design.mpc, self.design.plan, self._bound
         data, slopes, constant = (
-            self.data(now, references)[self._used],
+            self.known(now, references)[self._used],
             self.unlimited[:, self._used],
             self.unlimited[:, -1],
         )

@@ -55,7 +55,7 @@ class Features:
         if self.design.mpc.rate is not None:
             low, high = tt.maximum(low, now.last - problem.rate), tt.minimum(high, now.last + problem.rate)
         if self._linear:
-            return Told(low, high, self._linear.data(now, references))
+            return Told(low, high, self._linear.known(now, references))
         point = predictor.at(now.state, problem.physical(now.last), now.held)
         outputs = predictor.outputs(point) + times(observer.on_outputs, now.offsets)
         change = (predictor.next_state(point) - now.state) / predictor.radius + times(observer.on_state, now.offsets)
