@@ -25,7 +25,7 @@ SUM_COST = 8  # in products: of adding a stored vector to a layer's row
 
 
 class LinearPlanner:
-    """`unlimited` takes what is `known` and a one to the rows' optimum without limits. Its first rows are the next command."""
+    """`unlimited` takes `known` and a one to the rows' optimum without limits. Its first rows are the next command."""
 
     def __init__(self, design: Design) -> None:
         self.design = design
