@@ -132,5 +132,5 @@ def condition_of(plant: PlantModel, given: Value | None) -> Value | None:
 
 
 def _in_c(build: Build, lanes: int) -> Callable[[Array], Array]:
-    runners = [build.host() for _ in range(lanes)]
+    runners = build.host().copies(lanes)
     return lambda rows: np.array([runner.step(row) for runner, row in zip(runners, rows, strict=True)])

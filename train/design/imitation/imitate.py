@@ -42,7 +42,7 @@ class Imitation:
 
     def check(self, build: Build) -> Comparison:
         """Flies the generated C through the same episodes, and raises CheckError if it misses a tolerance."""
-        runners = [build.host() for _ in range(len(self._teacher))]
+        runners = build.host().copies(len(self._teacher))
 
         def step(rows: Array) -> Array:
             return np.array([runner.step(row) for runner, row in zip(runners, rows, strict=True)])
